@@ -50,6 +50,21 @@ bench: setup
 compat: setup
 	PACKAGE_LIST=bench/packages.txt scripts/system-packages libpython3.11-testsuite
 	$$([ "$$(id -u)" != 0 ] || echo scripts/unprivileged 65534) $(BIN)/python bench/compat.py
+	PACKAGE_LIST=bench/smoke-packages.txt scripts/system-packages
+	$$([ "$$(id -u)" != 0 ] || echo scripts/unprivileged 65534) $(BIN)/python bench/compat_packages.py
+	PACKAGE_LIST=bench/packages.txt scripts/system-packages dpkg-dev zlib1g-dev
+	scripts/system-packages git gcc libc6-dev
+	$$([ "$$(id -u)" != 0 ] || echo scripts/unprivileged 65534) $(BIN)/python bench/compat_git.py
+	scripts/system-packages bubblewrap nodejs npm cargo maven make python3-pip python3-venv
+	PACKAGE_LIST=bench/packages.txt scripts/system-packages cmake golang-go golang-github-fsnotify-fsnotify-dev \
+		librust-tempfile-dev librust-doc-comment-dev default-jdk-headless junit4 libsurefire-java \
+		libmaven-compiler-plugin-java libmaven-resources-plugin-java libmaven-jar-plugin-java gradle
+	$$([ "$$(id -u)" != 0 ] || echo scripts/unprivileged 65534) $(BIN)/python bench/compat_node.py
+	$$([ "$$(id -u)" != 0 ] || echo scripts/unprivileged 65534) $(BIN)/python bench/compat_projects.py
+	$(BIN)/pytest -q tests/plan/compat_gradle.py
+	scripts/system-packages tmux curl zstd openssl
+	scripts/install-agents .venv/agents
+	$(BIN)/pytest -q tests/agents
 
 soak: setup
 	PYTHONPATH=tests $(BIN)/python tests/soak/soak.py

@@ -5,7 +5,6 @@ belongs to a single request: its name, environment, masks, gate, changeset, deci
 root helper. `LeaseManager.open` sets these up in order, and takes them down when its block ends.
 """
 
-import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -15,11 +14,11 @@ from typing import TYPE_CHECKING
 
 import trio
 
-from agentcelld import rpc
 from agentcelld.cell.bus import Bus, audit_file
 from agentcelld.cell.cell import Cell
 from agentcelld.cell.factory import Factory
-from agentcelld.cell.registry import Capacity, LeaseRegistry
+from agentcelld.cell.registry import LeaseRegistry
+from agentcelld.cell.slots import Capacity, Claim
 from agentcelld.changes.storage import placeholders
 from agentcelld.changes.workers import Workers
 from agentcelld.holdback.changeset import HeldBackChangeset
@@ -30,6 +29,7 @@ from agentcelld.lsm.client import HelperClient
 from agentcelld.lsm.registration import HelperRegistration
 from agentcelld.masks.manager import MaskManager
 from agentcelld.masks.watcher import FolderWatcher
+from agentcelld.net.turns import preload
 from agentcelld.plan import shortage
 from agentcelld.plan.grants import check_links
 from agentcelld.plan.host import Host, User
@@ -41,7 +41,7 @@ from agentcelld.protocol.caller import places
 from agentcelld.protocol.changes import Outcome
 from agentcelld.protocol.errors import CellLost, Error
 from agentcelld.protocol.events import End, Event, Start
-from agentcelld.protocol.messages import Begin
+from agentcelld.protocol.messages import Begin, Denial
 from agentcelld.protocol.params import Word
 from agentcelld.protocol.paths import HeldBack
 from agentcelld.protocol.policy import Policy
@@ -55,7 +55,6 @@ if TYPE_CHECKING:
         CellNetwork | None, OpenChangeset | None, DecisionRouter | None
     ]  # what is made before its cell is taken
 
-_BEGIN_TIMEOUT = 30.0
 _RESUBSCRIBE_EVERY = 2.0
 
 
@@ -75,6 +74,7 @@ class CellRequest:
     argv: Sequence[Word] = ()
     confirm: bool = True
     pending: PendingDecisions | None = None  # the questions put to the client that owns the cell
+    claim: Claim = field(default_factory=Claim)
 
 
 class Lease:
@@ -127,14 +127,10 @@ class Lease:
         return Begin(env={**env, **self.policy.env}, cwd=cwd, layers=self.layers, lasting=self.kind != "fresh")
 
     def post_begin(self) -> None:
-        """Send the monitor the cell's environment, working folder and layers, without waiting for an answer."""
-        self.cell.control.post(jsonrpc.request("monitor.begin", self._begin_params()))
+        self.cell.post_begin(self._begin_params())
 
     async def confirm(self) -> None:
-        """Like `post_begin`, but wait for the answer, which proves that the cell is alive."""
-        self.cell.expect_answer(_BEGIN_TIMEOUT)
-        await rpc.call(self.cell.control, "monitor.begin", self._begin_params(), NoneType)
-        self.cell.expect_answer()
+        await self.cell.confirm(self._begin_params())
 
     def _emit_named(self, event: Event) -> None:
         self.emit(self.network.with_name(event) if self.network else event)
@@ -172,6 +168,11 @@ class Lease:
         if self.paths:
             self.cell.control.post(jsonrpc.request("monitor.forget", {}))
 
+    def tell_outcome(self, denial: Denial | None) -> None:
+        """Tell the monitor, which watches for a stall, that the gate has refused something or has allowed it."""
+        if not self.cell.control.stream.backlog:
+            self.cell.control.post(jsonrpc.request("monitor.refused" if denial else "monitor.connected", denial or {}))
+
     @property
     def edited_project(self) -> str | None:
         """The project, if the cell writes to it in place."""
@@ -195,7 +196,7 @@ class LeaseManager(LeaseRegistry[Lease]):
         self, pool: Pool, factory: Factory, nursery: trio.Nursery, capacity: Capacity, bus: Bus, helper: HelperClient
     ) -> None:
         super().__init__(capacity)
-        self.workers = Workers(os.path.join(os.path.realpath(places.state_folder()), "changes"), nursery)
+        self.workers = Workers(places.changes_folder(), nursery)
         self.bus = bus
         self._pool = pool
         self._factory = factory
@@ -236,9 +237,8 @@ class LeaseManager(LeaseRegistry[Lease]):
             router = (
                 DecisionRouter(name, request.policy, request.pending, emit) if request.policy.has_supervisor else None
             )
-            network = _make_network(request, emit, router)
-            await self._take_slot()
-            stack.callback(self._slots.release)
+            network = await _make_network(request, emit, router)
+            stack.enter_context(await self.slots.take(request.claim))
             leases: list[Lease] = []
             changeset = await self._open_changeset(request)
             stack.callback(self._clean_up_soon, changeset, leases)
@@ -270,11 +270,13 @@ class LeaseManager(LeaseRegistry[Lease]):
         cell = lease.cell
         if spec := lease.plan.spec.path_layer:
             self._serve_paths(lease, request, spec)
-        if lease.plan.watched_mounts or lease.policy.hide:
+        if lease.plan.watched_mounts or lease.plan.surroundings or lease.policy.hide:
             await self.mask_manager_of(lease).start(lease.policy.hide)
         if lease.router:
             lease.router.start(self._nursery, cell.connect("monitor.supervise"), lease.kill_commands)
         if network := lease.network:
+            network.on_outcome = lease.tell_outcome
+            await network.load_trust(lease.plan.spec.java_stores)
             network.start(
                 self._nursery, cell.take_openings(), cell.blank_sockets, cell.give_trust, lease.registration.connect
             )
@@ -303,12 +305,12 @@ class LeaseManager(LeaseRegistry[Lease]):
         policy, host, (network, changeset, router) = request.policy, request.host, parts
         for _ in range(self._pool.size + 3):
             warm = await (
-                self._pool.make(policy, host, changeset.add_layers) if changeset else self._pool.take(policy, host)
+                self._pool.take_with_overlays(policy, host, changeset) if changeset else self._pool.take(policy, host)
             )
             lease = Lease(request, warm, parts, self.bus, self._helper)
             try:
                 await lease.registration.start(lease.plan.denied)
-                if request.confirm or policy.hide or network or changeset or router:
+                if request.confirm or policy.hide or lease.plan.surroundings or network or changeset or router:
                     await lease.confirm()
                 else:
                     lease.post_begin()
@@ -324,15 +326,16 @@ class LeaseManager(LeaseRegistry[Lease]):
         raise CellLost("cells keep dying before they can be used", "Look for what is killing them.")
 
 
-def _make_network(
+async def _make_network(
     request: CellRequest, emit: Callable[[Event], None], router: DecisionRouter | None
 ) -> "CellNetwork | None":
     if not request.policy.has_rules:
         return None
     shortage.check_headroom()
-    from agentcelld.net.cell_network import CellNetwork  # Its libraries would double the daemon's start-up.
+    await preload("agentcelld.net.cell_network")  # Its libraries would double the daemon's start-up.
+    from agentcelld.net.cell_network import CellNetwork
 
-    return CellNetwork(
+    return await CellNetwork.create(
         request.policy, request.secrets, request.kind != "fresh", emit, router.permits if router else None
     )
 

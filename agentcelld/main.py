@@ -32,8 +32,8 @@ _POOL_OPTIONS = {
     "size": ("word", "N", "warm cells to keep (4)"),
     "socket": ("word", "PATH", "where to listen (AGENTCELL_SOCKET, or $XDG_RUNTIME_DIR/agentcell/pool.sock)"),
     "max_cells": ("word", "N", "cells in use at once (512)"),
-    "max_queue": ("word", "N", "requests that may wait for a cell (256)"),
-    "max_wait": ("word", "S", "seconds that one may wait (30)"),
+    "max_queue": ("word", "N", "requests that may wait for a cell (4096)"),
+    "max_wait": ("word", "S", "seconds that they wait while no cell comes free (30)"),
     "audit_file": ("word", "FILE", "append the events of every cell to it, as JSON Lines"),
     "idle_exit": ("word", "S", "leave after this long with no cell in use (never)"),
 }
@@ -137,7 +137,7 @@ def _listen(parsed: flags.Arguments, path: str) -> socket.socket:
 def _serve(parsed: flags.Arguments, sock: socket.socket, path: str | None) -> None:
     import trio
 
-    from agentcelld.cell.registry import Capacity
+    from agentcelld.cell.slots import Capacity
     from agentcelld.protocol.policy import parse_policy
     from agentcelld.server import daemon
 
@@ -146,7 +146,7 @@ def _serve(parsed: flags.Arguments, sock: socket.socket, path: str | None) -> No
         size=int(flags.number(parsed, "size", 4)),
         capacity=Capacity(
             max_cells=int(flags.number(parsed, "max_cells", 512, least=1)),
-            max_queue=int(flags.number(parsed, "max_queue", 256)),
+            max_queue=int(flags.number(parsed, "max_queue", 4096)),
             max_wait=flags.number(parsed, "max_wait", 30.0),
         ),
         idle_exit=flags.number(parsed, "idle_exit", 0.0),

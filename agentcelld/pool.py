@@ -6,22 +6,31 @@ cell each time that a request has to wait, and is dropped when it has not been u
 
 import select
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 import trio
 
 from agentcelld.cell.cell import Cell, State
 from agentcelld.cell.factory import EncodedPlan, Factory
+from agentcelld.cell.remedies import KernelShortage
+from agentcelld.changes.empty_layers import WarmLayers, can_be_warm, remove_stale
 from agentcelld.plan import shortage
 from agentcelld.plan.host import Host
 from agentcelld.plan.network import plan_gateway
 from agentcelld.plan.plan import Plan
 from agentcelld.plan.planner import make_plan
+from agentcelld.protocol.caller import places
 from agentcelld.protocol.errors import CellLost, Error
+from agentcelld.protocol.messages import Begin
 from agentcelld.protocol.policy import Policy
 from agentcelld.protocol.rules import FORMS
+
+if TYPE_CHECKING:
+    from agentcelld.changes.open_changeset import OpenChangeset
 
 RECENT_PLANS = 8
 RECENT_SECONDS = 120.0
@@ -47,6 +56,8 @@ class _WarmCells:
         self.building = 0
         self.used_at = trio.current_time()
         self.encoded = EncodedPlan(plan)
+        self.was_used = False
+        self.make_layers: Callable[[], WarmLayers] | None = None  # for each cell, if the plan has overlays
 
     def offer(self, outcome: Cell | Error) -> None:
         """Give a new cell, or the error from building it, to the first waiter.
@@ -61,6 +72,9 @@ class _WarmCells:
             self.target = 0  # until the next request, which will be told why
         elif outcome.is_alive and len(self.ready) < self.target:
             self.ready.append(outcome)
+            if not outcome.folder:  # Most requests add nothing to this, and then need not wait for it.
+                plan = self.plan
+                outcome.post_begin(Begin(env={**plan.environment}, cwd=plan.cwd, layers=plan.layers, lasting=False))
         else:
             outcome.kill()
 
@@ -75,12 +89,14 @@ class Pool:
         self.size = size
         self._factory = factory
         self._nursery = nursery
+        self._store = places.changes_folder()
         self._own_key = _key(own, host)
         self._by_plan: dict[object, _WarmCells] = {}  # the least lately used first
         self._mount_changes = select.poll()
         if own.base is None:
             self._find_warm(own, host)
         nursery.start_soon(self._maintain)
+        nursery.start_soon(trio.to_thread.run_sync, remove_stale, self._store)
         nursery.start_soon(shortage.keep_retrying_removals)
 
     @property
@@ -101,14 +117,23 @@ class Pool:
         warm.target = self.size if warm.is_own else min(warm.target + 1, self.size)
         return await self._wait_for(warm), warm.plan
 
-    async def make(
-        self, policy: Policy, host: Host, add_layers: Callable[[Plan], Awaitable[Plan]]
-    ) -> tuple[Cell, Plan]:
-        """Build a cell with overlays.
-
-        It cannot be warm, since Landlock ties its rules to the mounts that it is sealed with.
-        """
-        plan = await add_layers(self._find_warm(policy, host).plan)
+    async def take_with_overlays(self, policy: Policy, host: Host, changeset: "OpenChangeset") -> tuple[Cell, Plan]:
+        """Like `take`, and the cell's layers are the changeset's."""
+        warm = self._find_warm(policy, host)
+        if warm.ready and not changeset.id:
+            cell = _hand_out(warm.ready.popleft())
+            try:
+                if cell.layers and await changeset.adopt(cell.layers, cell.pid):
+                    return cell, cell.layers.plan
+            except BaseException:
+                cell.kill()
+                raise
+            cell.kill()
+        elif warm.was_used and can_be_warm(policy, warm.plan):  # A policy that is used once leaves nothing on disk.
+            warm.target = min(warm.target + 1, self.size)
+            warm.make_layers = partial(WarmLayers, self._store, warm.plan, policy.keeps_changes)
+        warm.was_used = True
+        plan = await changeset.add_layers(warm.plan)
         return await self._wait_for(_WarmCells(plan, False, 0)), plan
 
     async def _wait_for(self, warm: _WarmCells) -> Cell:
@@ -125,7 +150,20 @@ class Pool:
         if isinstance(waiter.outcome, Cell):
             return _hand_out(waiter.outcome)
         self._drop(warm)
+        if isinstance(waiter.outcome, KernelShortage) and await self._end_warm_cells():
+            return await self._wait_for(warm)
         raise waiter.outcome or AssertionError()
+
+    async def _end_warm_cells(self) -> bool:
+        """They may hold the namespaces or processes that a request lacks. Return whether there were any."""
+        cells = [cell for warm in self._by_plan.values() for cell in warm.ready]
+        for warm in self._by_plan.values():
+            warm.retire()
+        for cell in cells:
+            cell.monitor.kill()
+        for cell in cells:
+            await cell.gone.wait()
+        return bool(cells)
 
     def restock(self) -> None:
         for warm in self._by_plan.values():
@@ -169,25 +207,35 @@ class Pool:
             self._nursery.start_soon(self._keep, warm)
 
     async def _keep(self, warm: _WarmCells) -> None:
-        """Own one cell from its building to its end."""
+        """Own one cell, and any layers that are made for it, from its building to its end."""
+        layers = None
         try:
-            cell = await self._build(warm)
-        except Error as error:
-            return warm.offer(error)
+            try:
+                layers = await trio.to_thread.run_sync(warm.make_layers) if warm.make_layers else None
+                cell = await self._build(EncodedPlan(layers.plan) if layers else warm.encoded)
+            except Error as error:
+                return warm.offer(error)
+            except OSError:  # The next request makes layers of its own, and is told why that fails.
+                return warm.retire()
+            finally:
+                warm.building -= 1
+            cell.layers = layers
+            warm.offer(cell)
+            await self._factory.keep(cell)
         finally:
-            warm.building -= 1
-        warm.offer(cell)
-        await self._factory.keep(cell)
+            if layers:
+                with trio.CancelScope(shield=True):
+                    await trio.to_thread.run_sync(layers.remove)
         if cell in warm.ready:
             warm.ready.remove(cell)
         self._drop_oldest()
-        return self._refill(warm, warm.target)
+        return self.restock()
 
-    async def _build(self, warm: _WarmCells) -> Cell:
+    async def _build(self, plan: EncodedPlan) -> Cell:
         for _ in range(_ATTEMPTS - 1):
             with suppress(CellLost):
-                return await self._factory.build(warm.encoded)
-        return await self._factory.build(warm.encoded)
+                return await self._factory.build(plan)
+        return await self._factory.build(plan)
 
     async def _maintain(self) -> None:
         # A cell has a private copy of the mounts under its grants, which goes stale when the host's change.
@@ -216,6 +264,6 @@ def _key(policy: Policy, host: Host) -> object:
     shared = msgspec.structs.replace(policy, env=None, hide=bool(policy.hide), base=policy.base and "any")
     if not policy.has_rules:
         return shared, host if shows_host else None
-    caller = msgspec.structs.replace(policy.caller, network=())
+    caller = msgspec.structs.replace(policy.caller, network=(), placeholders=(), logins=())
     shared = msgspec.structs.replace(shared, net=policy.network, caller=caller, **dict.fromkeys(FORMS, ()))
     return shared, host if shows_host else None, plan_gateway(policy)

@@ -28,6 +28,8 @@ class Connection:
         self.stream = Stream(sock, max_fds, max_line)
         self._nursery = nursery
         self._flushing = False
+        self._hangup = select.poll()
+        self._hangup.register(self.stream.fd, 0)
         self._progress = trio.lowlevel.ParkingLot()
 
     def post(self, line: bytes, fds: list[int] | None = None) -> None:
@@ -77,6 +79,10 @@ class Connection:
             watcher.register(self.stream.fd, 0)
             watching()
             await trio.lowlevel.wait_readable(watcher.fileno())
+
+    def has_hung_up(self) -> bool:
+        """Asks the kernel. After the daemon was stopped, its loop learns of a request and a hang-up in any order."""
+        return bool(self._hangup.poll(0))
 
     def close_after_reading(self) -> None:
         """Close the connection to a dead peer, but first buffer its last lines and learn whether it read ours."""

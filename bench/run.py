@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from itertools import chain
 
 from changes import changes, deep_and_many, large_diff, large_project
-from cli import installed_cli
+from cli import installed_cli, mcp_start
+from explaining import explaining
 from forking import forking
 from gaps import gaps
 from git import git_in_place, path_layer
@@ -31,10 +32,10 @@ def main() -> None:
         sys.exit("The baseline is missing: install bubblewrap.")
     print(f"Linux {os.uname().release}, {os.cpu_count()} CPUs, Python {sys.version.split()[0]}, uid {os.geteuid()}")
     with private_daemon() as scratch:
-        headline = show(launching(scratch), installed_cli(scratch), running(scratch), crowding())
+        headline = show(launching(scratch), installed_cli(scratch), mcp_start(), running(scratch), crowding())
         show(supervisor(scratch), forking(), tiers(scratch), gaps(), large_project(scratch), changes(scratch))
         show(deep_and_many(scratch), large_diff(scratch))
-        show(git_in_place(scratch), path_layer(scratch))
+        show(git_in_place(scratch), path_layer(scratch), explaining(scratch))
     from plot import plot  # Loaded earlier, it would slow the baselines that fork this process.
 
     plot(headline, TOP / "build/speed.png")

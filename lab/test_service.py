@@ -72,6 +72,15 @@ def installed():
     assert show("LoadState") == show("LoadState", "agentcell.socket") == "not-found"
 
 
+def test_units_go_where_the_manager_looks_whatever_the_shell_says(tmp_path):
+    try:
+        printed = run("env", f"XDG_CONFIG_HOME={tmp_path}", VENV / "bin/agentcelld", "install")
+        assert (f"Wrote {UNITS}/agentcell.socket" in printed, list(tmp_path.iterdir())) == (True, [])
+    finally:
+        run(VENV / "bin/agentcelld", "install")
+        systemctl("daemon-reload")
+
+
 @pytest.fixture
 def drop_in():
     path = UNITS / "agentcell.service.d/lab.conf"

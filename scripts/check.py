@@ -66,6 +66,7 @@ def rounds(scope: str) -> list[Round]:
     main = f"tests --ignore {OTHER_PYTHONS}"
     builds = [
         *([Job("installing a wheel", 'scripts/stage "$STAGE"')] if ROOT else []),
+        Job("installing two agents", f"scripts/install-agents {'$STAGE/' * ROOT}.venv/agents claude codex"),
         Job("other Pythons", f"{PYTEST} {OTHER_PYTHONS}"),
         Job("C and Rust clients", f"{PYTEST} tests/clients/c tests/clients/rust"),
     ]
@@ -73,7 +74,11 @@ def rounds(scope: str) -> list[Round]:
         [[LAB], [LINT, *builds]] if scope == "all" else [builds],
         [
             [as_user("tests", "not timing", f"{WORKERS} {main}")],
-            [as_user("network", "not timing", "tests/net"), *as_root("network", "not timing", "tests/net")],
+            [
+                as_user("network", "not timing", "tests/net"),
+                *as_root("network", "not timing", "tests/net"),
+                as_user("agents", "not timing", "tests/agents"),
+            ],
             [Job("extras", f"{PYTEST} tests/clients/extras"), *as_root("tests", "not timing", main)],
         ],
         [

@@ -1,8 +1,8 @@
 """Write agentcelld/kernel/syscall_table.py from a tree of Linux UAPI headers.
 
-    python scripts/syscall_tables.py --version 7.2 x86_64=INCLUDE_DIR aarch64=INCLUDE_DIR
+    python scripts/syscall_tables.py --version 7.2 x86_64=DIR i386=DIR aarch64=DIR arm=DIR
 
-Each INCLUDE_DIR holds that architecture's asm/unistd_64.h, as `make headers_install` leaves it.
+Each DIR holds that architecture's asm/ folder, as `make headers_install` leaves it.
 """
 
 import argparse
@@ -10,11 +10,15 @@ import re
 from pathlib import Path
 
 TARGET = Path(__file__).parent.parent / "agentcelld/kernel/syscall_table.py"
+HEADERS = {"x86_64": "unistd_64.h", "i386": "unistd_32.h", "aarch64": "unistd_64.h", "arm": "unistd-eabi.h"}
+ARM_PRIVATE_BASE = 0x0F0000
 
 
-def read_numbers(include: Path) -> dict[str, int]:
-    header = (include / "asm/unistd_64.h").read_text()
-    return {name: int(number) for name, number in re.findall(r"^#define __NR_(\w+)\s+(\d+)$", header, re.M)}
+def read_numbers(abi: str, include: Path) -> dict[str, int]:
+    header = (include / "asm" / HEADERS[abi]).read_text()
+    found = re.findall(r"^#define __NR_(\w+)\s+(?:\(__NR_SYSCALL_BASE \+ )?(\d+)\)?$", header, re.M)
+    private = re.findall(r"__ARM_NR_(\w+)\s+\(__ARM_NR_BASE\+(\d+)\)", (include / "asm/unistd.h").read_text())
+    return {name: int(number) for name, number in found} | {name: ARM_PRIVATE_BASE + int(at) for name, at in private}
 
 
 def render(version: str, tables: dict[str, dict[str, int]]) -> str:
@@ -37,7 +41,7 @@ def main() -> None:
     parser.add_argument("trees", nargs="+", metavar="MACHINE=INCLUDE_DIR")
     arguments = parser.parse_args()
     trees = dict(tree.split("=", 1) for tree in arguments.trees)
-    tables = {machine: read_numbers(Path(include)) for machine, include in trees.items()}
+    tables = {machine: read_numbers(machine, Path(include)) for machine, include in trees.items()}
     TARGET.write_text(render(arguments.version, tables))
 
 

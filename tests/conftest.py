@@ -40,7 +40,7 @@ def daemon():
     """The daemon that most tests share. Nothing here touches the user's own daemon, settings or state."""
     place = Path(tempfile.mkdtemp(prefix="agentcell-"))
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith(("XDG_", "GIT_", "AGENTCELL_ISOLATION"))]:
+        for name in [name for name in os.environ if name.startswith(("XDG_", "GIT_", "TZ", "AGENTCELL_ISOLATION"))]:
             patch.delenv(name)
         for name in ("home", "run"):
             (place / name).mkdir()
@@ -113,6 +113,11 @@ def cell():
 
 
 @pytest.fixture
+def cgroup():
+    return "cgroup" in agentcell.run(["true"]).layers
+
+
+@pytest.fixture
 def client(daemon):
     with daemon.client() as connected:
         yield connected
@@ -158,6 +163,12 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(path))
     monkeypatch.setenv("PATH", "/usr/bin:/bin")
     return path
+
+
+@pytest.fixture(params=["full", "landlock"])
+def with_tools(request, note):
+    """A policy with toolchains. Under root, the grant makes a landlock cell's user the owner of the test's files."""
+    return {"toolchains": True, "isolation": request.param, "bind_ro": [note]}
 
 
 @pytest.fixture

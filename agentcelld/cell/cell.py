@@ -11,15 +11,17 @@ from typing import TypeVar
 
 import trio
 
-from agentcelld import rpc
+from agentcelld import rpc, subprocesses
 from agentcelld.cell.cgroups import Group
 from agentcelld.cell.cleanup import PrivateFolder
-from agentcelld.cell.forks import kill
 from agentcelld.cell.monitors import Monitor
+from agentcelld.changes.empty_layers import WarmLayers
+from agentcelld.kernel.fds import memfd_create
 from agentcelld.plan.spec import PRIVATE, TRUST, Opening
 from agentcelld.protocol import jsonrpc
-from agentcelld.protocol.messages import Sockets, Trust
+from agentcelld.protocol.messages import Begin, Sockets, Trust
 
+_BEGIN_PATIENCE = 30.0
 _END_PATIENCE = 2.0  # for a monitor to clear a cell away, before it is killed too
 
 T = TypeVar("T")
@@ -52,10 +54,12 @@ class Cell:
         self.is_supervised = False
         self.pidfd = -1  # of its pid 1, once it has one
         self.folder: PrivateFolder | None = None  # in the landlock tier
+        self.layers: WarmLayers | None = None  # if it has overlays, and was built ahead of a request
         self.openings: list[tuple[Opening, socket.socket]] = []  # of its gateway, until a gate takes them
         self.deadline = math.inf  # on the monotonic clock: a monitor that has not answered by then is killed
         self.mounting = trio.Lock()  # Those who mount in it share one folder to prepare their mounts in.
         self._nursery = nursery
+        self._begin: Begin | None = None
 
     def become(self, state: State) -> None:
         assert state in _TRANSITIONS[self.state], (self.state, state)
@@ -79,11 +83,24 @@ class Cell:
         if self.is_alive:
             self.expect_answer(_END_PATIENCE)
             self.become(State.ENDING)
-            self.monitor.kill() if self.pidfd < 0 else kill(self.pidfd)
+            self.monitor.kill() if self.pidfd < 0 else subprocesses.kill(self.pidfd)
 
     def expect_answer(self, seconds: float = math.inf) -> None:
         if self.is_alive:
             self.deadline = time.monotonic() + seconds
+
+    def post_begin(self, begin: Begin) -> None:
+        """Send the monitor the cell's environment, working folder and layers, unless it has these already."""
+        if begin != self._begin:
+            self._begin = begin
+            self.control.post(jsonrpc.request("monitor.begin", begin))
+
+    async def confirm(self, begin: Begin) -> None:
+        """Like `post_begin`, but wait for the answer, which proves that the cell is alive."""
+        self._begin = begin
+        self.expect_answer(_BEGIN_PATIENCE)
+        await rpc.call(self.control, "monitor.begin", begin, NoneType)
+        self.expect_answer()
 
     async def attach(self, fd: int) -> None:
         """Give the monitor a client's connection. The caller keeps its copy of `fd`."""
@@ -108,8 +125,8 @@ class Cell:
         """Its user and mount namespaces, which only the monitor can open."""
         return await self._fetch("monitor.namespaces", None, 2)
 
-    async def blank_sockets(self, family: int, count: int) -> list[socket.socket]:
-        fds = await self._fetch("monitor.sockets", Sockets(family=family, count=count), count)
+    async def blank_sockets(self, family: int, count: int, server: tuple[str, int] | None) -> list[socket.socket]:
+        fds = await self._fetch("monitor.sockets", Sockets(family=family, count=count, server=server), count)
         return [socket.socket(fileno=fd) for fd in fds]
 
     async def _fetch(self, method: str, params: object, count: int) -> list[int]:
@@ -126,9 +143,13 @@ class Cell:
         taken, self.openings = self.openings, []
         return taken
 
-    def give_trust(self, files: dict[str, str]) -> None:
-        placed = {self.localise(f"{TRUST}/{name}"): self.localise(content) for name, content in files.items()}
-        self.control.post(jsonrpc.request("monitor.trust", Trust(files=placed)))
+    def give_trust(self, files: dict[str, str | bytes]) -> None:
+        contents = [self.localise(one).encode() if isinstance(one, str) else one for one in files.values()]
+        sizes = {self.localise(f"{TRUST}/{name}"): len(one) for name, one in zip(files, contents, strict=True)}
+        with open(memfd_create("trust"), "wb") as file:
+            file.writelines(contents)
+            file.flush()
+            self.control.post(jsonrpc.request("monitor.trust", Trust(sizes=sizes)), [file.fileno()])
 
     def localise(self, text: str) -> str:
         """With this cell's own paths, where it has no mounts to give it everyone's."""

@@ -4,7 +4,8 @@ import os
 import socket
 import time
 from collections import deque
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import count
 
@@ -52,10 +53,19 @@ class EncodedPlan:
 
     def __init__(self, plan: Plan) -> None:
         self.spec, self.limits, self.number = plan.spec, plan.limits, next(_plan_numbers)
+        self.etc_copy = plan.etc_copy
         try:
             self.json = msgspec.json.encode(plan.spec)
         except UnicodeEncodeError as error:
             raise InvalidPolicy(f"a path is not valid UTF-8: {error.object!r}", "Rename it.") from None
+
+
+@contextmanager
+def _mounting(purpose: str) -> Iterator[None]:
+    with trio.move_on_after(_MOUNT_PATIENCE) as scope:
+        yield
+    if scope.cancelled_caught:
+        raise rpc.lost(f"took too long to {purpose}")
 
 
 class Factory:
@@ -122,25 +132,21 @@ class Factory:
 
     async def mask(self, cell: Cell, spec: JailSpec, masks: list[Mask], files: dict[str, bytes], again: bool) -> None:
         """Make the mounts that hide files, in a cell that has been sealed."""
-        request = MaskRequest(spec.uid if spec.change_user else None, masks, files, again)
-        with trio.move_on_after(_MOUNT_PATIENCE):
+        request = MaskRequest(spec.uid if spec.change_user else None, masks, files, again, spec.nested)
+        with _mounting("hide its files"):
             if failure := await self._mount_in(cell, Role.MASKER, request, await cell.namespaces()):
                 raise Unsupported(f"cannot hide a file: {failure}", "Hide the folder that holds it.")
-            return
-        raise rpc.lost("took too long to hide its files")
 
     async def mount_held(
         self, cell: Cell, spec: JailSpec, path: str, mounts: list[HeldMount], namespaces: list[int]
     ) -> None:
         """From the changeset at `path`. The monitor is waiting for this, so it has sent its namespaces."""
         changeset = Grant("", path, folder=True, writable=True)
-        request = HeldMountsRequest(spec.uid if spec.change_user else None, changeset, mounts)
-        with trio.move_on_after(_MOUNT_PATIENCE):
+        request = HeldMountsRequest(spec.uid if spec.change_user else None, changeset, mounts, spec.nested)
+        with _mounting("hold back an edit"):
             trees = [await self._identity.open_grant(changeset, self._make_idmap)] if spec.change_user else []
             if failure := await self._mount_in(cell, Role.HELD_MOUNTS, request, trees, borrowed=namespaces):
                 raise Unsupported(f"cannot hold back an edit: {failure}", "See where XDG_STATE_HOME leads.")
-            return
-        raise rpc.lost("took too long to hold back an edit")
 
     async def _mount_in(
         self, cell: Cell, role: bytes, request: object, owned: list[int], borrowed: list[int] | None = None
@@ -190,9 +196,13 @@ class Factory:
             for grant in spec.grants() if spec.change_user else ():
                 fds.append(await self._identity.open_grant(grant, self._make_idmap))
             if cell.group:
-                fds += map(cell.group.open, ("", "memory.events", "memory.peak"))
-            build = Build(plan.number, msgspec.Raw(json), self.mounts_version, cpus, bool(cell.group))
-            monitor.fork.connection.post(jsonrpc.encode(build), [control, *fds])
+                fds += map(cell.group.open, ("", "memory.events", "memory.peak", "cpu.stat"))
+            build = Build(
+                plan.number, msgspec.Raw(json), self.mounts_version, cpus, bool(cell.group), bool(plan.etc_copy)
+            )
+            monitor.fork.connection.post(
+                jsonrpc.encode(build), [control, *([plan.etc_copy.fd] if plan.etc_copy else []), *fds]
+            )
             monitor.plan_number = plan.number
         except OSError as error:
             raise remedies.from_os_error(step, error) from None
@@ -206,7 +216,7 @@ class Factory:
         sockets = [socket.socket(fileno=fd) for fd in stream.take_fds(len(built.openings))]
         cell.openings = list(zip(built.openings, sockets, strict=True))
         if not spec.landlock_tier:
-            (cell.pidfd,), cell.is_supervised = stream.take_fds(1), spec.supervision is not None
+            (cell.pidfd,), cell.is_supervised = stream.take_fds(1), bool(spec.supervision and spec.supervision.is_layer)
         stream.max_fds = 0
 
     def _expect_remains(self) -> None:

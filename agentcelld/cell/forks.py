@@ -2,18 +2,17 @@
 
 import math
 import os
-import signal
 import socket
 import time
 from contextlib import ExitStack
 
 import trio
 
-from agentcelld import rpc
+from agentcelld import rpc, subprocesses
 from agentcelld.cell import remedies
 from agentcelld.cell.cgroups import Group
 from agentcelld.common.stream import close_all
-from agentcelld.kernel.fds import P_PIDFD, pidfd_open, pidfd_send_signal
+from agentcelld.kernel.fds import P_PIDFD, pidfd_open
 from agentcelld.protocol.caller.interpreter import python_calling
 from agentcelld.protocol.errors import CellLost
 
@@ -27,7 +26,7 @@ class Fork:
 
     def kill(self) -> None:
         if self._pidfd >= 0:
-            kill(self._pidfd)
+            subprocesses.kill(self._pidfd)
 
     def is_dead(self) -> bool:
         try:
@@ -36,11 +35,7 @@ class Fork:
             return True
 
     async def end(self) -> None:
-        self.kill()
-        with trio.CancelScope(shield=True):
-            await trio.lowlevel.wait_readable(self._pidfd)
-        reap(self._pidfd)
-        os.close(self._pidfd)
+        await subprocesses.end(self._pidfd)
         self._pidfd = -1
         self.connection.close()
 
@@ -96,51 +91,23 @@ class Zygote:
 
     def end_if_stuck(self, since: float) -> None:
         if self._asked_at < since:
-            kill(self._pidfd)
+            subprocesses.kill(self._pidfd)
 
     def start(self) -> socket.socket:
-        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         argv = python_calling("agentcelld.cell.monitor.zygote")
         environment = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
         # Symbols are bound once, here, and a cell's thread takes no heap of its own.
         environment |= {"LD_BIND_NOW": "1", "MALLOC_ARENA_MAX": "1"}
-        with theirs:
-            try:
-                # From the main thread: the forks become children of the thread that does this.
-                stdin = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
-                pid = os.posix_spawn(argv[0], argv, environment, file_actions=stdin)
-                self._pidfd = pidfd_open(pid)
-            except OSError as error:
-                ours.close()
-                remedy = "If AgentCell or its Python was moved or upgraded, run `agentcell stop` and try again."
-                raise remedies.cannot(f"start {argv[0]}", error, remedy) from None
-        self._socket = ours
-        return ours
+        try:
+            self._pidfd, self._socket = subprocesses.spawn(argv, environment)
+        except OSError as error:
+            remedy = "If AgentCell or its Python was moved or upgraded, run `agentcell stop` and try again."
+            raise remedies.cannot(f"start {argv[0]}", error, remedy) from None
+        return self._socket
 
     def stop(self) -> None:
         if self._socket is not None:
             self._socket.close()
             self._socket = None
-            kill(self._pidfd)
-            reap(self._pidfd)
-            os.close(self._pidfd)
-
-
-def kill(pidfd: int) -> None:
-    try:
-        pidfd_send_signal(pidfd, signal.SIGKILL)
-    except ProcessLookupError:
-        pass
-
-
-def reap(pidfd: int) -> None:
-    """Collect this child, and any whose pid was lost with a dying zygote."""
-    try:
-        os.waitid(P_PIDFD, pidfd, os.WEXITED)
-    except ChildProcessError:
-        pass
-    try:
-        while os.waitpid(-1, os.WNOHANG)[0]:
-            pass
-    except ChildProcessError:
-        pass
+            subprocesses.kill(self._pidfd)
+            subprocesses.reap(self._pidfd)

@@ -1,14 +1,12 @@
-"""The cells in use, by name, and the limit on how many there may be."""
+"""The cells in use, by name."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-import trio
-
-from agentcelld.protocol.errors import Busy, Conflict, NotFound, suggest
+from agentcelld.cell.slots import Capacity, Slots
+from agentcelld.protocol.errors import Conflict, NotFound, suggest
 
 
 class Named(Protocol):
@@ -22,23 +20,11 @@ class Named(Protocol):
 L = TypeVar("L", bound=Named)
 
 
-@dataclass(frozen=True)
-class Capacity:
-    max_cells: int
-    max_queue: int
-    max_wait: float
-
-
 class LeaseRegistry(Generic[L]):
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
-        self.waiting = 0
-        self._slots = trio.Semaphore(capacity.max_cells)
+        self.slots = Slots(capacity)
         self._by_name: dict[str, L | None] = {}  # None while its cell is awaited
-
-    @property
-    def busy(self) -> int:
-        return self.capacity.max_cells - self._slots.value
 
     def all(self) -> list[L]:
         return [lease for lease in self._by_name.values() if lease]
@@ -62,6 +48,13 @@ class LeaseRegistry(Generic[L]):
             raise Conflict(f"the cell {name!r} serves a single command", "Open one with `agentcell create`.")
         return lease
 
+    def free_name(self, wanted: str) -> str:
+        name, number = wanted, 1
+        while name in self._by_name:
+            number += 1
+            name = f"{wanted[:57]}-{number}"
+        return name
+
     def _unused_name(self) -> str:
         """Among millions of commands, a random name does meet one that is in use."""
         while (name := f"cell-{os.urandom(4).hex()}") in self._by_name:
@@ -78,18 +71,3 @@ class LeaseRegistry(Generic[L]):
             yield
         finally:
             del self._by_name[name]
-
-    async def _take_slot(self) -> None:
-        if self._slots.value:
-            return self._slots.acquire_nowait()
-        if self.waiting < self.capacity.max_queue:
-            self.waiting += 1
-            try:
-                with trio.move_on_after(self.capacity.max_wait):
-                    return await self._slots.acquire()
-            finally:
-                self.waiting -= 1
-        raise Busy(
-            f"busy: all {self.capacity.max_cells} cells are in use, and {self.waiting} more requests wait",
-            "Try again later, end cells with `agentcell rm`, or start the daemon with a higher --max-cells.",
-        )

@@ -3,7 +3,7 @@
 import errno
 import os
 
-from agentcelld.plan.shortage import NO_ROOM, full_disk
+from agentcelld.plan.shortage import NO_DESCRIPTORS, NO_ROOM, full_disk
 from agentcelld.protocol.errors import Busy, Error, InvalidPolicy, Unsupported
 
 _REFUSED = (errno.EPERM, errno.EACCES)
@@ -14,6 +14,10 @@ _EXHAUSTED = {
     errno.EAGAIN: "Close some cells, or raise the daemon's `ulimit -u`.",
     errno.ENOSPC: "Close some cells, or raise the limits in /proc/sys/user.",
 }
+
+
+class KernelShortage(Busy):
+    """The kernel gives no more namespaces, processes or memory."""
 
 
 class NoNamespaces(Unsupported):
@@ -66,7 +70,7 @@ def explain(step: str, code: int, detail: str) -> Error:
     if step == "cgroup" and code not in _EXHAUSTED:
         return Unsupported(message, "The daemon's cgroup was changed under it: run `agentcell stop`, and try again.")
     if code in _EXHAUSTED:
-        return Busy(message, _EXHAUSTED[code])
+        return (Busy if code in NO_DESCRIPTORS else KernelShortage)(message, _EXHAUSTED[code])
     if detail.startswith("overlayfs"):
         remedy = (
             "It needs the overlay module, and AgentCell's state folder on ext4, XFS or Btrfs, not on NFS or another "

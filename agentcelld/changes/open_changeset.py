@@ -1,9 +1,7 @@
 """The changeset of a cell that is running: making its layers, and deciding at the end what becomes of it."""
 
 import dataclasses
-import errno
 import os
-import stat
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,6 +12,7 @@ import trio
 from msgspec import json
 from msgspec.structs import replace
 
+from agentcelld.changes.empty_layers import WarmLayers, make_layer, mode_of, overlays_of, with_layers
 from agentcelld.changes.fs.tree import Tree, file_clock_ns
 from agentcelld.changes.git.ref_files import save_ref_files
 from agentcelld.changes.storage.host_folders import (
@@ -34,7 +33,7 @@ from agentcelld.changes.workers import Workers
 from agentcelld.plan import shortage
 from agentcelld.plan.host import User
 from agentcelld.plan.plan import Plan
-from agentcelld.plan.spec import COPIES, Grant, JailSpec, Step
+from agentcelld.plan.spec import COPIES, Grant, JailSpec
 from agentcelld.protocol.caller.gitfiles import git_folder
 from agentcelld.protocol.changes import Finish, OnChangeset, Outcome
 from agentcelld.protocol.errors import Conflict, Error, InvalidPolicy, NotFound, Unsupported
@@ -68,7 +67,7 @@ def _find_base(store: Store, ident: str) -> Changeset:
 
 
 class OpenChangeset:
-    """The daemon calls `add_layers`, `begin`, `finish` and `close`, in that order."""
+    """The daemon calls `adopt` or `add_layers`, then `begin`, `finish` and `close`, in that order."""
 
     def __init__(self, policy: Policy, cell: str, argv: Sequence[Word], workers: Workers) -> None:
         self._policy, self._cell, self._workers = policy, cell, workers
@@ -88,33 +87,32 @@ class OpenChangeset:
     def id(self) -> str | None:
         return self._changeset.id if self._changeset else None
 
+    async def adopt(self, layers: WarmLayers, pid: int) -> bool:
+        """Make the changeset of a warm cell's layers. If that cannot be done, nothing has changed."""
+        return await self._start(layers.plan, layers, pid) is not None
+
     async def add_layers(self, plan: Plan) -> Plan:
         """Make the changeset, and return the plan with its layers under each overlay, or with the paths of copies.
 
         It is called again, for the same changeset, if a cell dies before it can be used.
         """
-        if (changeset := self._changeset) is None:
-            overlays = [grant for grant in plan.spec.grants() if grant.kind == "overlay"]
-            overlays.sort(key=lambda grant: grant.src != plan.project)
-            with self._explaining_errors():
-                changeset = await trio.to_thread.run_sync(self._create, overlays, plan)
-            if self._policy.changes not in (None, "discard"):
-                self._recording = trio.Event()
-                self._workers.nursery.start_soon(self._record_start, changeset, self._recording)
-            if plan.spec.landlock_tier:
-                await self._wait_for_recording()
-                await self._workers.call("copy", OnChangeset(id=changeset.id), NoneType)
+        changeset = self._changeset or await self._start(plan)
+        assert changeset
         if plan.spec.landlock_tier:
             return _with_copies(plan, os.path.realpath(changeset.path))
-        mounts: list[Step] = []
-        for step in plan.spec.mounts:
-            if isinstance(step, Grant) and step.kind == "overlay":
-                own, *below = changeset.uppers(step.src)
-                mounts.append(Grant(step.dst, os.path.dirname(own), True, True, "layer"))
-                mounts += [Grant(step.dst, upper, True, False, "layer") for upper in below]
-            mounts.append(step)
-        spec = replace(plan.spec, mounts=tuple(mounts), durable=changeset.header.keep)
-        return dataclasses.replace(plan, spec=spec)
+        uppers = {grant.src: changeset.uppers(grant.src) for grant in overlays_of(plan)}
+        return with_layers(plan, uppers, changeset.header.keep)
+
+    async def _start(self, plan: Plan, layers: WarmLayers | None = None, pid: int = 0) -> Changeset | None:
+        with self._explaining_errors():
+            changeset = await trio.to_thread.run_sync(self._create, plan, layers, pid)
+        if changeset and self._policy.changes not in (None, "discard"):
+            self._recording = trio.Event()
+            self._workers.nursery.start_soon(self._record_start, changeset, self._recording)
+        if changeset and plan.spec.landlock_tier:
+            await self._wait_for_recording()
+            await self._workers.call("copy", OnChangeset(id=changeset.id), NoneType)
+        return changeset
 
     @contextmanager
     def _explaining_errors(self) -> Iterator[None]:
@@ -129,9 +127,9 @@ class OpenChangeset:
             remedy = "Set XDG_STATE_HOME to a folder on a local disk, and run `agentcell stop`."
             raise Unsupported(message, remedy) from None
 
-    def _create(self, overlays: list[Grant], plan: Plan) -> Changeset:
-        policy, store = self._policy, self._store
-        git = plan.project and git_folder(plan.project)
+    def _create(self, plan: Plan, layers: WarmLayers | None, pid: int) -> Changeset | None:
+        policy, store, overlays = self._policy, self._store, overlays_of(plan)
+        git = plan.project and git_folder(plan.surroundings.src if plan.surroundings else plan.project)
         index, variables = f"{git}/index" if git else "", User.of(policy).variables
         with store.locked("names"):
             base = _find_base(store, policy.base) if policy.base else None
@@ -139,7 +137,7 @@ class OpenChangeset:
             bases = [base.id] * (base.state not in WITHOUT_OWN_CHANGES) + base.header.bases if base else []
             origins = {folder.src: folder.origin for folder in base.header.folders} if base else {}
             header = Header(
-                keep=policy.changes in ("keep", "commit"),
+                keep=policy.keeps_changes,
                 cell=self._cell,
                 command=self._command,
                 project=plan.project if policy.copies_project else None,
@@ -148,19 +146,21 @@ class OpenChangeset:
                 bases=bases,
                 started=time.time(),
                 since_ns=base.header.since_ns if base and bases else time.time_ns(),
+                init=(pid, process_start_time(pid) or 0) if pid else None,
             )
             changeset = Changeset(store.path, os.urandom(4).hex(), header)
-            os.mkdir(changeset.path, 0o700)
-            self._changeset = changeset
-            self._hold = changeset.hold()
+            if not layers:
+                os.mkdir(changeset.path, 0o700)
+                self._changeset = changeset
+                self._hold = changeset.hold()
+            elif (hold := layers.move_to(changeset.path)) is None:
+                return None
+            else:
+                self._changeset, self._hold = changeset, hold
             changeset.save(durable=False)
         for number, grant in enumerate(overlays):
-            os.mkdir(changeset.layer(number), 0o700)
-            os.mkdir(f"{changeset.layer(number)}/work", 0o700)
-            os.mkdir(upper := f"{changeset.layer(number)}/upper", 0o700)
-            if not policy.is_landlock_tier:
-                _check_attributes(upper)
-            os.chmod(upper, _mode_below(changeset, grant.src))
+            if not layers:
+                make_layer(changeset.layer(number), _mode_below(changeset, grant.src), not policy.is_landlock_tier)
             if (place := header.folders[number].index) and not bases:
                 with suppress(OSError), Tree(grant.src) as host:
                     self._index = (number, host.open(place))
@@ -205,11 +205,18 @@ class OpenChangeset:
         if self._recording_error:
             with self._explaining_errors():
                 raise self._recording_error
-        self._changeset.header.init = (pid, process_start_time(pid) or 0)
-        self._changeset.save(durable=False)
+        if not (init := self._changeset.header.init) or init[0] != pid:
+            self._changeset.header.init = (pid, process_start_time(pid) or 0)
+            self._changeset.save(durable=False)
         # Files are stamped by a clock that lags. Once it has caught up, whatever the host writes has a later time.
         while file_clock_ns() <= self._changeset.header.since_ns < time.time_ns():  # noqa: ASYNC110
             await trio.sleep(0.001)
+
+    def will_be_read(self) -> bool:
+        """Whether `finish` will need the layers, and so has to wait for the cell to let go of them."""
+        if self._changeset is None or self._policy.changes in (None, "discard"):
+            return False
+        return bool(self._changeset.header.bases) or not self._is_untouched(self._changeset)
 
     async def finish(self, succeeded: bool) -> Outcome:
         """Keep, commit or discard the changes, once the cell has no process left. Later calls repeat the outcome."""
@@ -285,7 +292,7 @@ class OpenChangeset:
         with suppress(OSError, Error):
             uppers = {folder.src: changeset.uppers(folder.src)[0] for folder in changeset.header.folders}
             return not any(
-                os.listdir(upper) or _mode(upper) != _mode_below(changeset, src) for src, upper in uppers.items()
+                os.listdir(upper) or mode_of(upper) != _mode_below(changeset, src) for src, upper in uppers.items()
             )
         return False
 
@@ -328,22 +335,5 @@ def _check_base(base: Changeset | None, overlays: list[Grant]) -> None:
             raise InvalidPolicy(f"`base`: the changeset {base.id} is of {folder.src}", remedy)
 
 
-def _check_attributes(upper: str) -> None:
-    """Raise OSError unless the state folder takes user attributes.
-
-    Without them overlayfs mounts all the same, and then fails at the first folder that is replaced.
-    """
-    try:
-        os.setxattr(upper, "user.agentcell", b"")
-    except OSError as error:
-        raise OSError(
-            error.errno, "it has no user attributes" if error.errno == errno.ENOTSUP else error.strerror
-        ) from None
-
-
-def _mode(path: str) -> int:
-    return stat.S_IMODE(os.stat(path).st_mode)
-
-
 def _mode_below(changeset: Changeset, src: str) -> int:
-    return _mode([*changeset.uppers(src), src][1])
+    return mode_of([*changeset.uppers(src), src][1])

@@ -10,7 +10,6 @@ them, and a worker whose client has stopped reading, as behind a paused pager, g
 """
 
 import os
-import signal
 import socket
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -19,8 +18,7 @@ from typing import TypeVar
 import trio
 from msgspec import Raw
 
-from agentcelld import rpc
-from agentcelld.kernel.fds import P_PIDFD, pidfd_open, pidfd_send_signal
+from agentcelld import rpc, subprocesses
 from agentcelld.protocol import jsonrpc
 from agentcelld.protocol.caller import places
 from agentcelld.protocol.caller.interpreter import python_calling
@@ -125,7 +123,7 @@ class _Worker:
                     await trio.lowlevel.wait_readable(pidfd)
             if self._connection:
                 self._connection.close()
-            await _kill_and_reap(pidfd)
+            await subprocesses.end(pidfd)
 
     async def ask(self, method: str, params: object, turn: "_Turn", on_notice: OnNotice | None) -> rpc.Incoming | None:
         """The reply, or None if the worker died before it began, so that the request can be given to another."""
@@ -157,16 +155,9 @@ class _Zygote:
         argv = [*python_calling("agentcelld.changes.zygote"), store]
         environment = {name: os.environ[name] for name in places.LOCATION_VARIABLES if name in os.environ}
         self._nursery, self._scope = nursery, trio.CancelScope()
-        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        pidfd, self._socket = subprocesses.spawn(argv, environment | _NO_CERTIFICATES)
         self._socket.setblocking(False)
-        try:
-            with theirs:
-                stdin = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), 0)]
-                pid = os.posix_spawn(argv[0], argv, environment | _NO_CERTIFICATES, file_actions=stdin)
-            nursery.start_soon(self._watch, pidfd_open(pid))
-        except OSError:
-            self._socket.close()
-            raise
+        nursery.start_soon(self._watch, pidfd)
 
     @property
     def is_stopped(self) -> bool:
@@ -179,7 +170,7 @@ class _Zygote:
         finally:
             self._scope.cancel()
             self._socket.close()
-            await _kill_and_reap(pidfd)
+            await subprocesses.end(pidfd)
 
     async def fork(self) -> tuple[rpc.Connection, int] | None:
         """None if the zygote has died or hangs, and then it is stopped."""
@@ -231,13 +222,3 @@ async def _receive(connection: rpc.Connection) -> rpc.Incoming:
     except CellLost:
         remedy = "If `agentcell changes ls` says `interrupted`, finish with `commit` or go back with `undo`."
         raise Error("the process that worked on the changeset was killed", remedy) from None
-
-
-async def _kill_and_reap(pidfd: int) -> None:
-    with suppress(OSError):
-        pidfd_send_signal(pidfd, signal.SIGKILL)
-    with trio.CancelScope(shield=True):  # Freeing a large diff's memory takes a moment.
-        await trio.lowlevel.wait_readable(pidfd)
-    with suppress(ChildProcessError):  # The daemon also reaps any child that has ended.
-        os.waitid(P_PIDFD, pidfd, os.WEXITED)  # noqa: ASYNC222
-    os.close(pidfd)

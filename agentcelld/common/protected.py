@@ -19,7 +19,8 @@ _EDITORS = """
 _AGENTS = """
     .claude .claude.json .mcp.json .codex .cursor .gemini .qwen .windsurf .devin .continue .roo .kilo .kilocode .kiro
     kilo.json kilo.jsonc .opencode .opencode.json opencode.json opencode.jsonc .crush.json crush.json .aider.conf.yml
-    .cline .clinerules/hooks .amazonq .amp .augment .factory .junie .trae .pi .openhands .agents/hooks.json
+    .aider.model.settings.yml .aider.model.metadata.json .aider.tags.cache.v* tui.json tui.jsonc
+    .cline .clinerules/hooks .amazonq .amp .augment .factory .junie .trae .pi .openhands .agents
     .codebuddy .iflow .qoder .tabnine
     .github/hooks .github/copilot/settings*.json .github/mcp.json .github/lsp.json
 """

@@ -73,10 +73,13 @@ class Stream:
                 return None
         if end > self._max_line:
             raise Overflow(f"a line is longer than {self._max_line} bytes")
-        line = bytes(self._inbox[:end])
+        line = bytes(memoryview(self._inbox)[:end])
         del self._inbox[: end + 1]
         self._scanned = 0
         return line
+
+    def skip_blank_lines(self) -> None:
+        self._inbox, self._scanned = self._inbox.lstrip(), 0
 
     def wait_for_line(self) -> bytes | None:
         """Read a blocking socket until a whole line has come. Returns None at the end of the stream."""

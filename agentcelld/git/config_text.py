@@ -8,7 +8,8 @@ parser reads alike.
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby
 from typing import NamedTuple
 
 from agentcelld.git.settings import Setting
@@ -117,6 +118,14 @@ class ConfigText:
         first, beyond = self.content.rfind(b"\n", 0, start) + 1, self.content.find(b"\n", end) + 1 or end
         alone = not self.content[first:start].strip() and not self.content[end:beyond].strip()
         return (first, beyond, b"") if alone else (start, end, b"")
+
+
+def render(settings: Iterable[Setting]) -> bytes:
+    """The text of a file that has these settings, in this order."""
+    return b"".join(
+        _header(*section) + b"".join(b"\t%b\n" % _assignment(one.key, one.value) for one in group)
+        for section, group in groupby(settings, key=lambda one: (one.section, one.subsection))
+    )
 
 
 def _section(name: bytes, quoted: bytes | None) -> tuple[str, str]:

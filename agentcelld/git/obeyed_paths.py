@@ -15,9 +15,10 @@ from agentcelld.git.config import Setting, entries
 from agentcelld.git.folders import Read, common_folder, configured_work_tree, submodule_folders, worktree_folders
 from agentcelld.git.shell_commands import files_run_by
 from agentcelld.protocol.caller.gitfiles import pointer
+from agentcelld.protocol.caller.keys import OBEYED_VARIABLE
 from agentcelld.protocol.errors import Unsupported
 
-LOCATING_VARIABLES = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM")
+LOCATING_VARIABLES = ("HOME", "XDG_CONFIG_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", OBEYED_VARIABLE)
 MOST_FOLDERS = 1024  # of submodules, and of worktrees
 _MOST_CONFIG_FILES = 1024
 _MOST_HOOKS = 1000  # files looked at in one hooks folder
@@ -47,7 +48,8 @@ def obeyed_paths(work_tree: str | None, git_folder: str, variables: Mapping[str,
     common = common_folder(git_folder, read)
     configs = _Configs(variables, read)
     shared = configs.settings([*_global_files(variables), f"{common}/config"], _from_variables(variables))
-    paths = [*_with_links_inside(f"{common}/hooks")]
+    given = filter(os.path.isabs, variables.get(OBEYED_VARIABLE, "").splitlines())
+    paths = [*_with_links_inside(f"{common}/hooks"), *given]
     for folder, top in _work_trees(work_tree, git_folder, common, read).items():
         paths.append(f"{folder}/commondir")
         for setting in dict.fromkeys(shared + configs.settings([f"{folder}/config.worktree"], [])):
@@ -57,6 +59,11 @@ def obeyed_paths(work_tree: str | None, git_folder: str, variables: Mapping[str,
         links = list(links_on_the_way(path))
         found |= dict.fromkeys([normalise(path), *links, *([os.path.realpath(path)] if links else [])])
     return list(found)
+
+
+def obeyed_names(variables: Mapping[str, str]) -> list[str]:
+    """The names of files, in lower case, that the caller has added to those of `common.protected`."""
+    return [line.lower() for line in variables.get(OBEYED_VARIABLE, "").splitlines() if "/" not in line]
 
 
 def submodule_work_trees(git_folder: str, read: Read) -> list[str]:

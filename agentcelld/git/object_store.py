@@ -28,7 +28,7 @@ COMMIT, TREE, BLOB, TAG, _OFFSET_DELTA, _REFERENCE_DELTA = 1, 2, 3, 4, 6, 7
 MOST_BYTES = 2**28  # of one object
 
 _KINDS = {b"commit": COMMIT, b"tree": TREE, b"blob": BLOB, b"tag": TAG}
-_MOST_ALTERNATES, _LONGEST_CHAIN, _MOST_CACHED_BYTES = 64, 10_000, 2**25
+MOST_ALTERNATES, _LONGEST_CHAIN, _MOST_CACHED_BYTES = 64, 10_000, 2**25
 _FAULTS = (OSError, ValueError, LookupError, AssertionError, struct.error, zlib.error)  # dulwich raises each of these.
 
 
@@ -197,14 +197,19 @@ def _with_alternates(objects: str) -> list[str]:
     folders = [os.path.realpath(objects)]
     for folder in folders:
         listed = read_small_file(f"{folder}/info/alternates")
-        if len(folders) > _MOST_ALTERNATES or (listed is None and os.path.exists(f"{folder}/info/alternates")):
+        if len(folders) > MOST_ALTERNATES or (listed is None and os.path.exists(f"{folder}/info/alternates")):
             raise ValueError("its alternates are too many, or unreadable")
-        for line in (listed or b"").split(b"\n"):
-            path = codecs.escape_decode(line[1:-1])[0] if line.startswith(b'"') else line
-            other = os.path.realpath(os.path.join(folder, os.fsdecode(path)))
-            if not line.startswith(b"#") and other not in folders and os.path.isdir(other):
+        for other in map(os.path.realpath, alternates_in(listed or b"", folder)):
+            if other not in folders and os.path.isdir(other):
                 folders.append(other)
     return folders
+
+
+def alternates_in(content: bytes, objects: str) -> list[str]:
+    """The paths that the `info/alternates` of this folder lists. Raises ValueError if one is badly quoted."""
+    lines = (line for line in content.split(b"\n") if line and not line.startswith(b"#"))
+    paths = (codecs.escape_decode(line[1:-1])[0] if line.startswith(b'"') else line for line in lines)
+    return [os.path.join(objects, os.fsdecode(path)).rstrip("/") for path in paths]
 
 
 def _names(folder: str) -> list[str]:

@@ -30,8 +30,8 @@ EVERYDAY_DATA = (
     "packed-refs.lock",
 )
 
-# rerere reads and writes whatever paths MERGE_RR names, `.git/config` too.
-_CHECKED_FILES = (*SETTINGS_FILES, "index", "merge_rr")
+# rerere reads and writes whatever paths MERGE_RR names, `.git/config` too. OpenCode makes a path of its file.
+_CHECKED_FILES = (*SETTINGS_FILES, "index", "merge_rr", "opencode")
 _SEQUENCER_FILES = ("git-rebase-todo", "todo", "strategy", "opts", "apply-opt")
 
 

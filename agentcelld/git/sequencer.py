@@ -12,6 +12,11 @@ _OPTION = re.compile(
     rb"|default-msg-cleanup|strategy-option) = [\w=-]+|\tgpg-sign = [\w@.+-]*|\tstrategy = %b|" % _STRATEGY
 )
 _APPLY_OPTIONS = re.compile(rb"( *'(-[Cp]\d+|--whitespace=[a-z-]+|--ignore-(space-change|whitespace)|--reject)')*\s*")
+_WHOLE_FILES = {
+    "strategy": re.compile(_STRATEGY + rb"\n?"),
+    "apply-opt": _APPLY_OPTIONS,
+    "opencode": re.compile(rb"[0-9a-f]{0,64}\n?"),  # not git's own: the id by which OpenCode knows the repository
+}
 
 
 def harmless_part(name: str, content: bytes) -> bytes | None:
@@ -22,5 +27,5 @@ def harmless_part(name: str, content: bytes) -> bytes | None:
         return b""
     if name == "opts":
         return b"\n".join(filter(_OPTION.fullmatch, content.split(b"\n")))
-    pattern = {"strategy": re.compile(_STRATEGY + rb"\n?"), "apply-opt": _APPLY_OPTIONS}.get(name)
+    pattern = _WHOLE_FILES.get(name)
     return content if pattern and pattern.fullmatch(content) else None

@@ -28,6 +28,9 @@ class InPlaceGrants:
             raise OSError(errno.EPERM, "it is not in a writable grant")
         return root
 
+    def is_guarded(self, path: str) -> bool:
+        return next((root.guarded for root in self._roots if within(path, root.dst)), False)
+
     def on_host(self, path: str) -> str:
         root = self.root_of(path)
         return rebase(path, root.dst, root.src)

@@ -14,11 +14,11 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from agentcelld.common import protected
+from agentcelld.common import agent_folders, protected
 from agentcelld.common.paths import links_on_the_way, normalise, within
 from agentcelld.git import config, folders, roles
 from agentcelld.git.discovery import find_repositories, work_tree_of
-from agentcelld.git.obeyed_paths import obeyed_paths, submodule_work_trees
+from agentcelld.git.obeyed_paths import obeyed_names, obeyed_paths, submodule_work_trees
 from agentcelld.git.settings import local_path
 from agentcelld.holdback.checked import allows
 from agentcelld.holdback.grants import InPlaceGrants
@@ -82,23 +82,35 @@ class ProtectedPaths:
 
         The cell asks separately about the top of each grant.
         """
-        held = obeyed_paths(None, os.devnull, self._variables, self._read)
+        held, routes = obeyed_paths(None, os.devnull, self._variables, self._read), []
         for root in (root for root in self._grants.guarded if root.git is None):
             self._depend_on(*[root.src] * (not root.settings))
             inner = find_repositories(root.src, depth=0 if root.settings else 2)
             for top in {work_tree_of(os.path.dirname(root.src)), *inner} - {None, root.src}:
                 held += self._named_by(top or "")
-        return Reply(held=self._in_cell(held))
+                routes += self._routes(top or "") if within(root.src, top or "") else []
+        agents, names = self._agents_places(), obeyed_names(self._variables)
+        return Reply(held=self._in_cell(held), routes=self._in_cell(routes), agents=agents, names=names)
+
+    def _agents_places(self) -> list[tuple[bytes, str]]:
+        places = agent_folders.find_places(self._variables, self._depend_on)
+        return [(os.fsencode(path), kind) for path, kind in places if self._grants.in_cell(path)]
 
     def _of_repository(self, path: str) -> Reply:
-        top = self._grants.on_host(path)
+        own = [root.src for root in self._grants.guarded if root.dst == f"{path}/.git"]
+        # If the project is a subfolder of its repository, the top of the work tree is in no writable grant.
+        top = os.path.dirname(own[0]) if own and not self._grants.is_guarded(path) else self._grants.on_host(path)
         self._depend_on(*[top] * (".git" not in top.split("/")))
         folder = git_folder(top) or top
         is_sha256 = folders.hash_name(folders.common_folder(folder, self._read), self._read) == "sha256"
         if folder == top and ".git" in top.split("/"):  # Its work tree has been asked about.
             return Reply(hash_size=32 if is_sha256 else 20)
-        routes = self._in_cell([*submodule_work_trees(folder, read_small_file), *self._local_remotes(top, folder)])
+        routes = self._in_cell(self._routes(top))
         return Reply(held=self._in_cell(self._named_by(top)), routes=routes, hash_size=32 if is_sha256 else 20)
+
+    def _routes(self, top: str) -> list[str]:
+        folder = git_folder(top) or top
+        return [*submodule_work_trees(folder, read_small_file), *self._local_remotes(top, folder)]
 
     def _local_remotes(self, top: str, folder: str) -> Iterator[str]:
         """Yield the remotes that are paths. A push from the host would run the hooks of whatever is there."""

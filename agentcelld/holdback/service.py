@@ -15,6 +15,7 @@ from agentcelld import rpc
 from agentcelld.common.stream import Overflow, close_all
 from agentcelld.holdback.changeset import HeldBackChangeset
 from agentcelld.holdback.grants import InPlaceGrants
+from agentcelld.holdback.host_processes import works_in
 from agentcelld.holdback.protected_paths import ProtectedPaths
 from agentcelld.holdback.versions import PrivateVersions
 from agentcelld.kernel.fds import memfd_create
@@ -124,6 +125,9 @@ class PathService:
                 return Reply()
             case messages.MayRemove():
                 return Reply(yes=await _in_thread(partial(self._protected.may_remove, path)))
+            case messages.IsWorking():
+                folders = [root.src for root in self._grants.guarded]
+                return Reply(yes=await _in_thread(partial(works_in, request.pid, folders)))
             case messages.Adopt():
                 return Reply(yes=await _in_thread(partial(self._protected.adopt, path, request.has_index)))
             case messages.Hold():

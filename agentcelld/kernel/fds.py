@@ -9,13 +9,22 @@ import os
 P_PIDFD = 3  # for `os.waitid`
 MFD_ALLOW_SEALING, MFD_EXEC = 2, 0x10
 _MFD_CLOEXEC = 1
-_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _PIDFD_GETFD = 424, 434, 438
 
 _libc = ctypes.PyDLL(None, use_errno=True)
 
 
 def pidfd_open(pid: int) -> int:
     return _checked(_libc.syscall(_PIDFD_OPEN, pid, 0), "pidfd_open")
+
+
+def pidfd_getfd(pid: int, fd: int) -> int:
+    """Duplicate a descriptor of the process `pid`."""
+    pidfd = pidfd_open(pid)
+    try:
+        return _checked(_libc.syscall(_PIDFD_GETFD, pidfd, fd, 0), "pidfd_getfd")
+    finally:
+        os.close(pidfd)
 
 
 def pidfd_send_signal(pidfd: int, signal: int) -> None:

@@ -1,6 +1,7 @@
 """The calls on files and folders that `os` lacks."""
 
 import ctypes
+import errno
 import os
 import struct
 from collections.abc import Iterator
@@ -10,11 +11,13 @@ from agentcelld.kernel.mount import AT_FDCWD
 
 FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which stamps files
 IN_MOVED_TO, IN_CREATE, IN_Q_OVERFLOW = 0x80, 0x100, 0x4000
+IN_ANY_CHANGE = 0xFCE  # to the content, the attributes or the names in a folder, or to the folder itself
 RENAME_NOREPLACE, RENAME_EXCHANGE = 1, 2
 IN_ONLYDIR, IN_DONT_FOLLOW = 0x1000000, 0x2000000
 
 _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH = 0x100, 0x1000
 _STATX_BTIME = 0x800
+_FALLOC_FL_KEEP_SIZE = 1
 _STATX_ATTR_MOUNT_ROOT = 0x2000
 _EVENT = struct.Struct("iIII")
 
@@ -35,8 +38,23 @@ def birth_time(path: str, folder: int = AT_FDCWD, *, follow_links: bool = True) 
     return int(seconds * 10**9 + nanoseconds)
 
 
+def reserve(fd: int, size: int) -> None:
+    """Set disk space aside for a file without changing its length, if its file system can."""
+    try:
+        syscall("fallocate", fd, _FALLOC_FL_KEEP_SIZE, ctypes.c_int64(0), ctypes.c_int64(size))
+    except OSError as error:
+        if error.errno != errno.EOPNOTSUPP:
+            raise
+
+
 def is_mount_root(fd: int) -> bool:
     return bool(struct.unpack_from("Q", _statx(fd, "", _AT_EMPTY_PATH), 8)[0] & _STATX_ATTR_MOUNT_ROOT)
+
+
+def magic(fd: int) -> int:
+    """The number that tells which kind of file system a file is on."""
+    syscall("fstatfs", fd, found := ctypes.create_string_buffer(120))
+    return int(struct.unpack_from("q", found)[0])
 
 
 def inotify_init() -> int:

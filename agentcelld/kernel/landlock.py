@@ -10,11 +10,11 @@ EXECUTE, WRITE_FILE, READ_FILE, READ_DIR = 1 << 0, 1 << 1, 1 << 2, 1 << 3
 MAKE_CHAR, MAKE_BLOCK = 1 << 6, 1 << 11
 REFER, TRUNCATE, IOCTL_DEV, RESOLVE_UNIX = 1 << 13, 1 << 14, 1 << 15, 1 << 16
 ALL = (1 << 17) - 1
-CONNECT_TCP = 1 << 1  # a network right, since version 4
+BIND_TCP, CONNECT_TCP = 1 << 0, 1 << 1  # network rights, since version 4
 EDIT = READ_FILE | READ_DIR | WRITE_FILE | TRUNCATE  # but make and remove nothing
 FILE_RIGHTS = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE | IOCTL_DEV | RESOLVE_UNIX
 
-_SCOPE_ABSTRACT_UNIX_SOCKET, _SCOPE_SIGNAL = 1, 2
+SCOPE_ABSTRACT_UNIX_SOCKET, _SCOPE_SIGNAL = 1, 2
 _CREATE_RULESET_VERSION = 1
 _RULE_PATH_BENEATH = 1
 _FIRST_ABI = {REFER: 2, TRUNCATE: 3, IOCTL_DEV: 5, RESOLVE_UNIX: 9}
@@ -34,7 +34,7 @@ def rights(version: int) -> int:
 
 
 def scopes(version: int) -> int:
-    return _SCOPE_ABSTRACT_UNIX_SOCKET | _SCOPE_SIGNAL if version >= 6 else 0
+    return SCOPE_ABSTRACT_UNIX_SOCKET | _SCOPE_SIGNAL if version >= 6 else 0
 
 
 def make_ruleset(handled: int, network: int, scoped: int, rules: tuple[tuple[str, int], ...]) -> int:

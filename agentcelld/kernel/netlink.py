@@ -1,4 +1,4 @@
-"""Addresses, routes and one kind of nftables rule, in the caller's network namespace."""
+"""Addresses, routes and redirections with nftables, in the caller's network namespace."""
 
 import _socket
 import os
@@ -15,6 +15,7 @@ _LOCAL_TABLE, _STATIC, _HOST_SCOPE, _LOCAL_ROUTE, _NO_DAD = 255, 4, 254, 2, 2
 _OUTPUT_HOOK, _NAT_PRIORITY = 3, 2**32 - 100
 _NETWORK_HEADER, _TRANSPORT_HEADER, _META_PROTOCOL = 1, 2, 16
 _EQUAL, _UNEQUAL = 0, 1
+_DESTINATION_NAT = 1
 _TABLE = b"gate\0"
 
 
@@ -35,17 +36,31 @@ def redirect(family: int, ports: tuple[int, ...], to: int) -> None:
 
     Port 0 stands for all ports. Connections to the loopback are left alone.
     """
+    turn = _immediate(to) + _expression("redir", {1: 1})
+    _add_nat_rules(family, _socket.IPPROTO_TCP, dict.fromkeys(ports, turn))
+
+
+def change_udp_ports(family: int, ports: dict[int, int]) -> None:
+    """Send outgoing datagrams for each of these ports to another, at the same address, unless that is the loopback."""
+    nat = _expression("nat", {1: _DESTINATION_NAT, 2: family, 5: 1})
+    _add_nat_rules(family, _socket.IPPROTO_UDP, {port: _immediate(to) + nat for port, to in ports.items()})
+
+
+def _immediate(port: int) -> bytes:
+    return _expression("immediate", {1: 1, 2: _attributes({1: port.to_bytes(2)})})
+
+
+def _add_nat_rules(family: int, protocol: int, turns: dict[int, bytes]) -> None:
     offset, loopback = (16, b"\x7f") if family == _socket.AF_INET else (24, bytes(15) + b"\1")
-    outward = _expression("meta", {1: 1, 2: _META_PROTOCOL}) + _compare(_EQUAL, bytes([_socket.IPPROTO_TCP]))
+    outward = _expression("meta", {1: 1, 2: _META_PROTOCOL}) + _compare(_EQUAL, bytes([protocol]))
     outward += _load(_NETWORK_HEADER, offset, len(loopback)) + _compare(_UNEQUAL, loopback)
-    turn = _expression("immediate", {1: 1, 2: _attributes({1: to.to_bytes(2)})}) + _expression("redir", {1: 1})
 
     def change(kind: int, attributes: dict[int, bytes | int]) -> bytes:
         return _message(kind, _NEW, struct.pack("B3x", family) + _attributes({1: _TABLE} | attributes))
 
     hook = _attributes({1: _OUTPUT_HOOK, 2: _NAT_PRIORITY})
     changes = [change(_NEW_TABLE, {}), change(_NEW_CHAIN, {3: _TABLE, 4: hook, 7: b"nat\0"})]
-    for port in ports:
+    for port, turn in turns.items():
         wanted = _load(_TRANSPORT_HEADER, 2, 2) + _compare(_EQUAL, port.to_bytes(2)) if port else b""
         changes.append(change(_NEW_RULE, {2: _TABLE, 4: outward + wanted + turn}))
     begin, end = (_message(kind, _REQUEST, _NFTABLES.to_bytes(4)) for kind in (_BATCH_BEGIN, _BATCH_END))

@@ -51,7 +51,7 @@ def clone_arguments(flags: int, cgroup: int) -> bytes:
     return struct.pack("11Q", flags | _CLONE_INTO_CGROUP, 0, 0, 0, exit_signal, *[0] * 5, cgroup)
 
 
-def call_in_thread(function: Callable[[], None]) -> int:
+def call_in_thread(function: Callable[[], None], meanwhile: Callable[[], None] = lambda: None) -> int:
     """Run a function that changes its thread for good, as by entering namespaces, in a new thread.
 
     Wait for it, and return the id of that thread, which may not have quite ended yet.
@@ -71,6 +71,7 @@ def call_in_thread(function: Callable[[], None]) -> int:
         _thread.start_new_thread(run, ())
     except RuntimeError:
         raise OSError(errno.EAGAIN, f"clone: {os.strerror(errno.EAGAIN)}") from None
+    meanwhile()
     done.acquire()
     if errors:
         raise errors[0]

@@ -7,12 +7,15 @@ shows the monitor and the cell's processes, and nothing else. In the landlock ti
 
 import os
 import resource
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from msgspec import Struct
 
 from agentcelld.kernel.process import children_of
 
 _PF_FORKNOEXEC = 0x40
+_MOST_FDS = 4096  # of one process, that are looked at
 _TICK = 1 / os.sysconf("SC_CLK_TCK")
 
 
@@ -22,6 +25,7 @@ class Process(Struct):
     state: bytes
     threads: int
     cpu: float  # seconds, with those of the children that it has waited for
+    faults: tuple[int, int]  # minor ones: its own, and those of the children that it has waited for
     only_forked: bool  # it has not run `execve` yet
 
 
@@ -35,6 +39,23 @@ def read(path: str, size: int = 4096) -> bytes:
             os.close(fd)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return b""
+
+
+def write(path: str, data: bytes) -> None:
+    """Write a file in /proc, unless its process has ended or forbids it."""
+    with suppress(OSError):
+        fd = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+        try:
+            os.write(fd, data)
+        finally:
+            os.close(fd)
+
+
+def open_files(pids: Iterable[int]) -> Iterator[tuple[str, str]]:
+    """Yield the path in /proc of each descriptor, and what that leads to."""
+    for place in (f"{pid}/fd/{name}" for pid in pids for name in listdir(f"{pid}/fd")[-_MOST_FDS:]):
+        with suppress(OSError):
+            yield place, os.readlink(place)
 
 
 def listdir(path: str) -> list[str]:
@@ -70,9 +91,8 @@ def scan() -> list[Process]:
     for pid in _members():
         if fields := stat_fields(f"{pid}/stat"):
             cpu = sum(map(int, fields[11:15])) * _TICK
-            found.append(
-                Process(pid, int(fields[1]), fields[0], int(fields[17]), cpu, bool(int(fields[6]) & _PF_FORKNOEXEC))
-            )
+            faults, only_forked = (int(fields[7]), int(fields[8])), bool(int(fields[6]) & _PF_FORKNOEXEC)
+            found.append(Process(pid, int(fields[1]), fields[0], int(fields[17]), cpu, faults, only_forked))
     return found
 
 
@@ -111,6 +131,12 @@ def command_line(pid: int) -> list[bytes]:
     """Return a process's arguments, or an empty list if it has ended."""
     line = read(f"{pid}/cmdline")
     return line.rstrip(b"\0").split(b"\0") if line else []
+
+
+def bytes_written(pids: Iterable[int]) -> tuple[int, int]:
+    """What these processes, and the children that they have waited for, have written to disks, and to anything."""
+    counts = [fields for pid in pids if (fields := read(f"{pid}/io").split()[1::2])]
+    return sum(int(fields[5]) for fields in counts), sum(int(fields[1]) for fields in counts)
 
 
 def send_signal(pid: int, number: int) -> bool:

@@ -4,8 +4,10 @@ import ctypes
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from agentcelld.kernel.libc import libc, syscall
+from agentcelld.kernel.bpf import ABIS
+from agentcelld.kernel.libc import MACHINE, libc, syscall
 from agentcelld.kernel.process import ALL_SIGNALS, sigprocmask
 
 PAGE = 4096
@@ -17,19 +19,31 @@ TRACESYSGOOD, TRACEFORK, TRACECLONE, TRACEEXEC, EXITKILL = 1, 2, 8, 0x10, 0x1000
 _POKEUSER, _CONT, _DETACH, _SYSCALL = 6, 7, 17, 24
 _GETEVENTMSG, _GETSIGINFO, _SETSIGINFO, _GETREGSET = 0x4201, 0x4202, 0x4203, 0x4204
 _INTERRUPT, _LISTEN, _GETSIGMASK, _SETSIGMASK, _GET_SYSCALL_INFO = 0x4207, 0x4208, 0x420A, 0x420B, 0x420E
-_SETREGSET = 0x4205
-_NT_PRSTATUS = _AT_ENTRY = 1
+_KILL, _GETREGS, _SETREGS, _SETREGSET = 8, 12, 13, 0x4205
+LEAK_CHECK_REQUESTS = (ATTACH, _CONT, _GETREGS, _GETREGSET, _DETACH, _KILL)
+_NT_PRSTATUS = _AT_ENTRY = _KCMP_VM = 1
 _SIGALRM = 14
 _SIG_IGN = ctypes.c_void_p(1)
 _SEIZE_TIMEOUT = 8
 _SIGINFO_BYTES = 128
 _REGISTERS = struct.Struct("34q")
-_SYSCALL_INFO = struct.Struct("B23xq6Q")
+_ARM_REGISTERS = struct.Struct("18I")
+_SYSCALL_INFO = struct.Struct("B3xI16xq6Q")
 
 _page = ctypes.create_string_buffer(PAGE)
 _into_page = struct.pack("PN", ctypes.addressof(_page), PAGE)
 _registers = ctypes.create_string_buffer(_REGISTERS.size)
 _registers_at = ctypes.addressof(_registers)
+
+
+class Call(NamedTuple):
+    abi: str
+    number: int
+    arguments: tuple[int, ...]
+
+
+def shares_memory(thread: int, other: int) -> bool:
+    return syscall("kcmp", thread, other, _KCMP_VM) == 0
 
 
 def read_page(pid: int, address: int) -> bytes:
@@ -107,16 +121,26 @@ def former_id(pid: int) -> int:
 
 
 def get_registers(thread: int) -> tuple[int, ...]:
-    """Return a thread's registers as signed numbers, in the order of the machine's `user_regs_struct`."""
+    """Return a thread's registers, in the order of the machine's `user_regs_struct`.
+
+    x86-64 gives those of a 32-bit thread in the same layout. On aarch64, such a thread has arm's 18.
+    """
+    if MACHINE == "x86_64":
+        syscall("ptrace", _GETREGS, thread, None, _registers)
+        return _REGISTERS.unpack(_registers)
     vector = (ctypes.c_ulong * 2)(_registers_at, _REGISTERS.size)
     syscall("ptrace", _GETREGSET, thread, ctypes.c_ulong(_NT_PRSTATUS), vector)
-    return _REGISTERS.unpack(_registers)
+    return (_ARM_REGISTERS if vector[1] == _ARM_REGISTERS.size else _REGISTERS).unpack_from(_registers)
 
 
 def set_registers(thread: int, values: tuple[int, ...]) -> None:
-    _REGISTERS.pack_into(_registers, 0, *values)
-    vector = (ctypes.c_ulong * 2)(_registers_at, _REGISTERS.size)
-    syscall("ptrace", _SETREGSET, thread, ctypes.c_ulong(_NT_PRSTATUS), vector)
+    layout = _ARM_REGISTERS if len(values) * 4 == _ARM_REGISTERS.size else _REGISTERS
+    layout.pack_into(_registers, 0, *values)
+    if MACHINE == "x86_64":
+        syscall("ptrace", _SETREGS, thread, None, _registers)
+    else:
+        vector = (ctypes.c_ulong * 2)(_registers_at, layout.size)
+        syscall("ptrace", _SETREGSET, thread, ctypes.c_ulong(_NT_PRSTATUS), vector)
 
 
 def set_register(thread: int, index: int, value: int) -> None:
@@ -124,11 +148,20 @@ def set_register(thread: int, index: int, value: int) -> None:
     syscall("ptrace", _POKEUSER, thread, ctypes.c_ulong(8 * index), ctypes.c_long(value))
 
 
-def entered_call(thread: int) -> tuple[int, tuple[int, ...]] | None:
-    """At a system call's entry, its number and arguments. At its exit, None."""
+def entered_call(thread: int) -> Call | None:
+    """At a system call's entry, that call. At its exit, None."""
+    kind, architecture, number, *arguments = _syscall_info(thread)
+    return Call(ABIS[architecture], number, tuple(arguments)) if kind == _AT_ENTRY else None
+
+
+def abi_of_call(thread: int) -> str:
+    """The ABI of the system call that a stopped thread is in, or is returning from."""
+    return ABIS[_syscall_info(thread)[1]]
+
+
+def _syscall_info(thread: int) -> tuple[int, ...]:
     syscall("ptrace", _GET_SYSCALL_INFO, thread, ctypes.c_ulong(_SYSCALL_INFO.size), _page)
-    kind, number, *arguments = _SYSCALL_INFO.unpack_from(_page)
-    return (number, tuple(arguments)) if kind == _AT_ENTRY else None
+    return _SYSCALL_INFO.unpack_from(_page)
 
 
 def get_siginfo(thread: int) -> bytes:

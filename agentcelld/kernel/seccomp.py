@@ -1,9 +1,12 @@
 """Loading a seccomp filter, and answering the calls that it traps."""
 
 import ctypes
+import errno
 import fcntl
+import os
 import struct
 
+from agentcelld.kernel import bpf, process
 from agentcelld.kernel.libc import syscall
 
 _SET_MODE_FILTER = 1
@@ -11,7 +14,7 @@ _FLAG_LOG, _FLAG_NEW_LISTENER, _FLAG_WAIT_KILLABLE_RECV = 2, 8, 32
 _INSTRUCTION_BYTES = 8
 _RECV, _SEND, _ID_VALID, _ADDFD, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103, 0x40082104
 _CONTINUE = _SETFD = _SYNC_WAKE_UP = 1
-NOTIFICATION = struct.Struct("QI4xi12x6Q")
+NOTIFICATION = struct.Struct("QI4xiI8x6Q")
 
 
 def load_filter(program: bytes, flags: int = _FLAG_LOG) -> int:
@@ -23,7 +26,21 @@ def load_filter(program: bytes, flags: int = _FLAG_LOG) -> int:
 
 def load_listening_filter(program: bytes) -> int:
     """Load a filter and return its listener. Once a call has been received, only a fatal signal interrupts it."""
-    return load_filter(program, _FLAG_NEW_LISTENER | _FLAG_WAIT_KILLABLE_RECV)
+    return load_filter(program, _FLAG_LOG | _FLAG_NEW_LISTENER | _FLAG_WAIT_KILLABLE_RECV)
+
+
+def has_inherited_listener() -> bool:
+    """Whether a filter of this process has a listener, so that none can be added. A short-lived thread tries it."""
+
+    def trial() -> None:
+        process.prctl(process.PR_SET_NO_NEW_PRIVS, 1)
+        os.close(load_listening_filter(struct.pack("HBBI", bpf.RETURN, 0, 0, bpf.ALLOW)))
+
+    try:
+        process.call_in_thread(trial)
+    except OSError as error:  # Any other failure is reported by the launcher that meets it.
+        return error.errno == errno.EBUSY
+    return False
 
 
 def set_sync_wake_up(listener: int) -> None:
@@ -35,7 +52,7 @@ def set_sync_wake_up(listener: int) -> None:
 
 
 def receive(listener: int) -> tuple[int, ...]:
-    """The call's id, thread, number and six arguments. Raises FileNotFoundError if it has just been interrupted."""
+    """The call's id, thread, number, architecture and arguments. Raises FileNotFoundError if it was interrupted."""
     return NOTIFICATION.unpack(fcntl.ioctl(listener, _RECV, bytes(NOTIFICATION.size)))
 
 

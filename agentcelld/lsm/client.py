@@ -1,6 +1,7 @@
 """The daemon's connection to the root helper, which is made on demand, since a helper can start at any time."""
 
 import itertools
+import os
 from collections.abc import Callable
 from types import NoneType
 from typing import Protocol
@@ -106,6 +107,10 @@ class HelperClient:
         self.path = path
         self._nursery = nursery
         self._connection: HelperConnection | None = None
+
+    def may_be_running(self) -> bool:
+        """This is asked for every cell, and is much cheaper than a connection that fails."""
+        return self._connection is not None or os.access(self.path, os.F_OK)
 
     def find(self) -> HelperConnection | None:
         """Return the connection, or None if no helper listens. Raises Denied if something else listens there."""

@@ -12,6 +12,9 @@ from contextlib import closing
 from pathlib import Path
 
 from agentcelld.common.paths import within
+from agentcelld.kernel.bpf import ABIS
+from agentcelld.kernel.libc import MACHINE
+from agentcelld.kernel.ptrace import Call
 from agentcelld.lsm import records
 from agentcelld.lsm.programs import PathPolicy, Programs
 from agentcelld.plan.syscalls import DENIED
@@ -61,9 +64,9 @@ def probe_cgroup(path: str, kinds: list[str]) -> Source:
     probes = Programs("audit", subject)
     probes.configure(subject, records.mask_of(kinds))
 
-    def is_filtered(number: int, _arguments: tuple[int, ...]) -> bool:
+    def is_filtered(call: Call) -> bool:
         """Guess from the default list, since the seccomp filter of an arbitrary process is unknown."""
-        return records.call_name(number) in _USUALLY_DENIED
+        return records.call_name(call) in _USUALLY_DENIED
 
     def read() -> list[Event]:
         booted = records.boot_time()
@@ -101,7 +104,8 @@ def parse_seccomp_record(text: str) -> Trip:
     program = fields["comm"]  # in quotes, or in hexadecimal if it has an odd character
     program = program[1:-1] if program.startswith('"') else bytes.fromhex(program).decode(errors="backslashreplace")
     at = float(text.partition("(")[2].partition(":")[0])
-    return Trip(records.call_name(int(fields["syscall"])), time=at, pid=int(fields["pid"]), program=program)
+    call = Call(ABIS.get(int(fields.get("arch", "0"), 16), MACHINE), int(fields["syscall"]), (0,))
+    return Trip(records.call_name(call), time=at, pid=int(fields["pid"]), program=program)
 
 
 def follow(sources: list[Source]) -> Iterator[list[Event]]:

@@ -8,10 +8,12 @@ from collections.abc import Callable, Collection
 from enum import IntEnum
 from ipaddress import ip_address
 
-from agentcelld.kernel.libc import CALL_NAMES
+from agentcelld.kernel import compat
+from agentcelld.kernel.libc import MACHINE
+from agentcelld.kernel.ptrace import Call
 from agentcelld.protocol.events import Act, Deny, Exec, Net, Open, Trip
 
-IsFiltered = Callable[[int, tuple[int, ...]], bool]  # whether seccomp denies this call with these arguments
+IsFiltered = Callable[[Call], bool]  # whether seccomp denies this call
 
 
 class Kind(IntEnum):
@@ -21,14 +23,18 @@ class Kind(IntEnum):
 _EVENT_KINDS = ("exec", "open", "net", "trip", "deny", "deny", "deny", "deny")
 _HEADER = struct.Struct("8xQIIii16s")
 _IN_PROGRESS = 115
+_OF_32_BITS = 1 << 29
 
 
 def mask_of(kinds: Collection[str]) -> int:
     return sum(1 << bit for bit, kind in enumerate(_EVENT_KINDS) if kind in kinds)
 
 
-def call_name(number: int) -> str:
-    return CALL_NAMES.get(number, str(number))
+def call_name(call: Call) -> str:
+    name = compat.CALLS[call.abi].get(call.number, ("", str(call.number)))[1]
+    if name == "socketcall":
+        return compat.SOCKETCALLS.get(call.arguments[0], (name, 0))[0]
+    return compat.IPC_CALLS.get(call.arguments[0] % 2**16, name) if name == "ipc" else name
 
 
 def boot_time() -> float:
@@ -47,7 +53,9 @@ def decode(record: bytes, booted: float, is_filtered: IsFiltered) -> Act | None:
     elif kind == Kind.CONNECTED:
         event = _connection(body, error)
     elif kind == Kind.REFUSED_CALL:
-        event = Trip(call_name(number)) if not error or is_filtered(number, struct.unpack("6Q", body)) else None
+        abi = compat.COMPAT[MACHINE] if number & _OF_32_BITS else MACHINE
+        call = Call(abi, number & ~_OF_32_BITS, struct.unpack("6Q", body))
+        event = Trip(call_name(call)) if not error or is_filtered(call) else None
     elif kind == Kind.REFUSED_OPEN:
         event = Deny("open", _text(body), os.strerror(error))
     else:

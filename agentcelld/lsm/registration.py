@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, suppress
 import trio
 
 from agentcelld.kernel import bpf
-from agentcelld.kernel.libc import CALL_NAMES, MACHINE
+from agentcelld.kernel.ptrace import Call
 from agentcelld.lsm import records
 from agentcelld.lsm.client import START_IT, HelperClient, HelperConnection
 from agentcelld.plan.spec import Filters
@@ -69,12 +69,11 @@ class HelperRegistration:
 
     async def follow(self) -> None:
         """Ask the helper, if one is running, to report the kinds of event that are wanted now."""
+        if not (self._helper and self._helper.may_be_running()):
+            return
         with suppress(Error):
-            if (
-                self._helper
-                and (connection := self._connection or self._helper.find())
-                and not connection.is_silent_for(_OPTIONAL_TIMEOUT)
-            ):
+            connection = self._connection or self._helper.find()
+            if connection and not connection.is_silent_for(_OPTIONAL_TIMEOUT):
                 with trio.move_on_after(_OPTIONAL_TIMEOUT):
                     async with self._lock:
                         await self._send_rules(connection, self.denied)
@@ -145,15 +144,14 @@ class HelperRegistration:
         if event := records.decode(record, booted, self._is_filtered):
             self._emit(event)
 
-    def _is_filtered(self, number: int, arguments: tuple[int, ...]) -> bool:
-        if CALL_NAMES.get(number) in self._filters.tripping:
+    def _is_filtered(self, call: Call) -> bool:
+        if (name := records.call_name(call)) in self._filters.tripping:
             return False  # The supervisor reports it.
         programs = filter(
             None, (self._filters.base, self._filters.launcher, self._filters.notify, self._filters.command)
         )
-        return any(
-            bpf.evaluate(program, MACHINE, number, arguments) not in (bpf.ALLOW, bpf.NOTIFY) for program in programs
-        )
+        passing = (bpf.ALLOW,) if name in self._filters.assisted else (bpf.ALLOW, bpf.NOTIFY)
+        return any(bpf.evaluate(program, *call) not in passing for program in programs)
 
     def on_lost(self, count: int) -> None:
         self._emit(Lost(count))

@@ -16,7 +16,6 @@ from agentcelld.git import index
 from agentcelld.git.discovery import work_tree_of
 from agentcelld.git.ignore import literal_line
 from agentcelld.git.object_store import read_blob
-from agentcelld.plan.repository import EXCLUDES
 from agentcelld.plan.spec import Grant, Mask, StandIn
 from agentcelld.protocol.caller.gitfiles import git_folder
 
@@ -57,6 +56,18 @@ class GitView:
             raise OSError(errno.EACCES, "git does not track it")
         return read_blob(git_folder(work_tree) or "", tracked[0].object_id)
 
+    def exclude(self, source: str) -> None:
+        """Keep git from adding this file, unless it tracks it already."""
+        if located := self._locate(source):
+            self._excludes.append(literal_line(located[1]))
+
+    def is_staged(self, source: str, content: bytes) -> bool:
+        """Whether git would find a file with this content unchanged. Under a filter, its size tells that it is not."""
+        work_tree, name = self._locate(source) or ("", "")
+        sizes = (0, len(content), len(content) + content.count(b"\n"))
+        entries = self._tracked(work_tree, name, name + "\0") if work_tree else []
+        return any(entry.size in sizes for entry in entries) and self.read_staged(source) == content
+
     def _tracked(self, work_tree: str, first: str, beyond: str) -> list[index.Entry]:
         if work_tree not in self._indexes:
             entries = index.entries(folder) if self._stand_ins and (folder := git_folder(work_tree)) else []
@@ -66,9 +77,9 @@ class GitView:
         found = self._indexes[work_tree]
         return found[bisect.bisect_left(found, (first,)) : bisect.bisect_left(found, (beyond,))]
 
-    def lists(self) -> dict[str, bytes]:
-        """Return the excludes file to write in the cell, by its path."""
-        return {EXCLUDES: b"".join(self._excludes)} if self._excludes else {}
+    def excludes(self) -> bytes:
+        """Return the lines to add to the cell's excludes file."""
+        return b"".join(self._excludes)
 
 
 def _stand_in(work_tree: str, hidden: str, entry: index.Entry) -> StandIn:

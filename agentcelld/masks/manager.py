@@ -16,15 +16,16 @@ from collections.abc import Awaitable, Callable
 import trio
 from msgspec.structs import replace
 
-from agentcelld.common.paths import rebase
+from agentcelld.common.paths import rebase, within
 from agentcelld.kernel.files import FILE_CLOCK
 from agentcelld.masks.git import GitView
 from agentcelld.masks.history import check_history
 from agentcelld.masks.search import Search, find_in_layers, masks_for, stat_or_none
+from agentcelld.masks.surroundings import Surroundings
 from agentcelld.masks.watcher import FolderWatcher
 from agentcelld.plan.plan import Plan
 from agentcelld.plan.restrictions import STRICTNESS
-from agentcelld.plan.spec import Filesystem, Grant, Mask
+from agentcelld.plan.spec import GIT_EXCLUDES, File, Filesystem, Grant, Mask, redacted_copy
 from agentcelld.protocol.errors import Busy, Denied, InvalidPolicy
 from agentcelld.protocol.paths import Reply
 
@@ -71,11 +72,16 @@ class MaskManager:
         self._globs += [hide] if hide else []
         git = self._git_view()
         found = await self._find(git)
+        around = GitView(plan.requested, stand_ins=True)
+        found += await self._hide_surroundings(around)
+        for one in (one for one in plan.watched_mounts if one.how == "blank"):
+            git.exclude(rebase(one.dst, one.grant.dst, one.grant.src))
         self._watch()
         if not plan.snapshot.still_holds():  # A file may have been replaced before the watch began.
             await self._mount(_in_order(self._masks), {}, True)
-        if found:
-            lists = {path: text for path, text in git.lists().items() if plan.layout.is_free(path)}
+        excludes = git.excludes() + around.excludes()
+        lists = {GIT_EXCLUDES: excludes} if excludes and GIT_EXCLUDES in plan.layout.nodes else {}
+        if found or lists:
             await self._mount(_in_order({dst: self._masks[dst] for dst in found}), lists, False)
         self._busy = False
         if self._stale:
@@ -119,10 +125,40 @@ class MaskManager:
             if git:
                 self._check_history([hide], self._hidden | hidden.keys())
             self._hidden = self._hidden | hidden.keys()
-            return masks_for(hidden, self._plan.granted, self._plan.layout, git or GitView([], False))
+            return masks_for(
+                hidden, self._plan.granted + self._other_mounts(), self._plan.layout, git or GitView([], False)
+            )
 
         self._searched_at = self._searched_at or time.clock_gettime_ns(FILE_CLOCK)
         return await trio.to_thread.run_sync(search, abandon_on_cancel=True)
+
+    def _other_mounts(self) -> list[Grant]:
+        """The tools and caches that show a grant's files at another path, as a cache that holds the project does."""
+        granted = self._plan.granted
+        moved = (one for one in self._plan.layout.grants() if one.dst != one.src and one.kind in ("cache", "files"))
+        return [
+            one
+            for one in moved
+            if not any(within(one.dst, own.dst) for own in granted)
+            and any(within(own.src, one.src) or within(one.src, own.src) for own in granted)
+        ]
+
+    async def _hide_surroundings(self, git: GitView) -> list[bytes]:
+        plan = self._plan
+        if not (work_tree := plan.surroundings):
+            return []
+
+        def search() -> Found:
+            hidden = dict.fromkeys(Surroundings(work_tree, plan.layout).find(), False)
+            return masks_for(hidden, [work_tree], plan.layout, git)
+
+        self._searched_at = self._searched_at or time.clock_gettime_ns(FILE_CLOCK)
+        return self._add_all(await trio.to_thread.run_sync(search, abandon_on_cancel=True))
+
+    def _surroundings_of(self, source: str) -> Surroundings | None:
+        """The work tree around the project as it is now, if this host path lies there."""
+        around = self._plan.surroundings and Surroundings(self._plan.surroundings, self._plan.layout)
+        return around if around and around.holds(source) else None
 
     def _matcher(self, hide: tuple[str, ...]) -> Search:
         if hide not in self._searches:
@@ -148,6 +184,8 @@ class MaskManager:
         """Whether to hide a path of the cell's that has appeared since the search. This blocks."""
         if (source := self._plan.layout.host_path(path)) is None:
             return False
+        if not inode and (around := self._surroundings_of(source)) and around.hides(source, is_folder):
+            return True
         folder, name = os.path.split(source)
         original = f"{folder}/{copy['name']}" if (copy := _COPY.fullmatch(name)) else source
         if {original, f"{folder}/.{os.path.basename(original)}"} & self._hidden:
@@ -166,10 +204,22 @@ class MaskManager:
 
     def read_staged(self, path: str) -> bytes:
         """Return what git has staged for a hidden file. This blocks."""
-        return self._git_view().read_staged(self._plan.layout.host_path(path) or "")
+        layout = self._plan.layout
+        for one in (one for one in self._plan.watched_mounts if (one.dst, one.how) == (path, "blank")):
+            if self._masks[os.fsencode(path)].how == "blank":
+                shown = copy.content if isinstance(copy := layout.nodes.get(redacted_copy(path)), File) else b""
+                source = rebase(path, one.grant.dst, one.grant.src)
+                if GitView(self._plan.requested, stand_ins=True).is_staged(source, shown):
+                    return shown
+                raise OSError(errno.EACCES, "git would take what the cell is shown for an edit")
+        source = layout.host_path(path) or ""
+        is_around = source not in self._hidden and self._surroundings_of(source) is not None
+        return GitView(self._plan.requested, self._allow_history or is_around).read_staged(source)
 
     async def _find(self, git: GitView | None) -> list[bytes]:
-        found = [one for hide in list(self._globs) for one in await self._search(hide, git)]
+        return self._add_all([one for hide in list(self._globs) for one in await self._search(hide, git)])
+
+    def _add_all(self, found: Found) -> list[bytes]:
         for grant, mask in found if not self._closed else ():
             self._add(grant, mask)
         return [mask.dst for _, mask in found]

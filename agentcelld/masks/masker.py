@@ -13,7 +13,17 @@ import msgspec
 
 from agentcelld.common.stream import Stream
 from agentcelld.kernel import files, mount, process
-from agentcelld.plan.spec import BLANK_FILE, CLOSED_FILE, CLOSED_FOLDER, STAND_INS, Built, Mask, MaskRequest, StandIn
+from agentcelld.plan.spec import (
+    BLANK_FILE,
+    CLOSED_FILE,
+    CLOSED_FOLDER,
+    STAND_INS,
+    Built,
+    Mask,
+    MaskRequest,
+    StandIn,
+    redacted_copy,
+)
 
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 
@@ -27,11 +37,12 @@ def main(daemon: _socket.socket) -> None:
         return
     masking, outcome = _decode(line), Built()
     try:
-        _enter(stream.take_fds(2), masking.uid)
+        _enter(namespaces := stream.take_fds(2), masking.uid)
         for path, content in masking.files.items():
-            _write(path, content, 0o444)
+            with open(path, "ab") as file:
+                file.write(content)
         for mask in masking.masks:
-            _apply(mask, masking.again)
+            _apply(mask, masking.again, namespaces[1] if masking.nested else None)
     except OSError as error:
         outcome = Built("masks", error.errno or 0, f"{error.strerror}, on {error.filename!a}")
     stream.post(msgspec.json.encode(outcome))
@@ -45,7 +56,8 @@ def _enter(namespaces: list[int], uid: int | None) -> None:
     os.umask(0)
 
 
-def _apply(mask: Mask, again: bool) -> None:
+def _apply(mask: Mask, again: bool, nested: int | None) -> None:
+    """`nested` is the mount namespace of a cell that has that key."""
     path = os.fsdecode(mask.dst)
     try:
         target = mount.open_path(path)
@@ -55,7 +67,8 @@ def _apply(mask: Mask, again: bool) -> None:
         raise
     try:
         if not (files.is_mount_root(target) and (again or mask.how == "pin")):
-            tree = _cover_for(mask, path, stat.S_ISDIR(os.fstat(target).st_mode))
+            with mount.in_copy_of(nested if mask.how == "stand_in" else None):
+                tree = _cover_for(mask, path, stat.S_ISDIR(os.fstat(target).st_mode))
             try:
                 mount.move_mount(tree, path)
             finally:
@@ -71,6 +84,8 @@ def _cover_for(mask: Mask, path: str, folder: bool) -> int:
         return mount.open_tree(path)
     if mask.how == "read":
         tree = mount.open_tree(path)
+    elif mask.how == "blank" and not folder and os.path.exists(redacted := redacted_copy(path)):
+        tree = mount.open_tree(redacted)
     elif mask.how != "stand_in" or folder != bool(mask.stand_ins[0].path):
         tree = mount.open_tree(CLOSED_FOLDER if folder else BLANK_FILE if mask.how == "blank" else CLOSED_FILE)
     else:
@@ -102,10 +117,5 @@ def _make(path: str, stand_in: StandIn) -> None:
     elif not stat.S_ISREG(stand_in.mode):
         os.mkdir(path, 0o755)
     else:
-        _write(path, b"", stand_in.mode & 0o100)
+        os.mknod(path, stand_in.mode & 0o100)
         os.truncate(path, stand_in.size)
-
-
-def _write(path: str, content: bytes, mode: int) -> None:
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-        file.write(content)

@@ -26,7 +26,7 @@ class Authority:
     def __init__(self) -> None:
         self._key, self._server_key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
         self._name = _named(f"AgentCell gate {os.urandom(8).hex()}")
-        self._contexts: dict[Host, ssl.SSLContext] = {}
+        self._contexts: dict[tuple[Host, str], ssl.SSLContext] = {}
         self._issued_at = datetime.now(UTC)
 
     @property
@@ -40,20 +40,20 @@ class Authority:
         constraints = x509.BasicConstraints(ca=True, path_length=0)
         return self._sign(self._name, self._key, [constraints, _SIGNS_CERTIFICATES], []).decode()
 
-    def context_for(self, host: Host) -> ssl.SSLContext:
-        """Return a server context with a certificate for `host`."""
-        if host not in self._contexts:
+    def context_for(self, host: Host, protocol: str) -> ssl.SSLContext:
+        """Return a server context with a certificate for `host`, which agrees to that application protocol."""
+        if (host, protocol) not in self._contexts:
             if len(self._contexts) >= _MOST_CONTEXTS:
                 del self._contexts[next(iter(self._contexts))]
-            self._contexts[host] = self._make_context(host)
-        return self._contexts[host]
+            self._contexts[host, protocol] = self._make_context(host, protocol)
+        return self._contexts[host, protocol]
 
-    def _make_context(self, host: Host) -> ssl.SSLContext:
+    def _make_context(self, host: Host, protocol: str) -> ssl.SSLContext:
         names = x509.SubjectAlternativeName([x509.DNSName(host) if isinstance(host, str) else x509.IPAddress(host)])
         uses = [names, x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])]
         certificate = self._sign(_named(str(host)[-64:]), self._server_key, [x509.BasicConstraints(False, None)], uses)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.set_alpn_protocols(["http/1.1"])
+        context.set_alpn_protocols([protocol])
         context.options |= ssl.OP_NO_RENEGOTIATION | getattr(ssl, "OP_IGNORE_UNEXPECTED_EOF", 0)  # for half-close
         context.num_tickets = 0
         with open(memfd_create("certificate"), "wb", buffering=0) as file:  # `ssl` reads keys only by path

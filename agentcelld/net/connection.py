@@ -1,110 +1,34 @@
-"""One connection through a gate: its two sockets, and the checks that allowed it.
-
-A cell's rules can be tightened while it runs, and connections that the new rules forbid must then be cut. So a check is
-never just run once. `Connection.require` keeps it under a label, and `recheck` runs all the kept checks against the new
-rules.
-"""
+"""One TCP connection through a gate: its two sockets, and dialling the second."""
 
 import ssl
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Sequence
 
 import trio
 
-from agentcelld.net.ruleset import Destination, Refusal, RuleSet, flag
-from agentcelld.net.secrets import Secrets
-from agentcelld.net.tcp import Quota, TcpStream, pump
-from agentcelld.net.trust import Trusted
-from agentcelld.net.upstream import Proxy, Unreachable, Upstream, dial
-from agentcelld.protocol.events import Deny, Event, Net
-from agentcelld.protocol.questions import ConnectQuestion, Question
-from agentcelld.protocol.rules import Address
-
-if TYPE_CHECKING:
-    from agentcelld.net.authority import Authority
-
-Permits = Callable[[Question], Awaitable[bool]]
+from agentcelld.net.flow import Flow, GateContext
+from agentcelld.net.ruleset import Destination, Refusal, RuleSet
+from agentcelld.net.tcp import TcpStream, pump
+from agentcelld.net.turns import take_turn
+from agentcelld.net.upstream import Proxy, Unreachable, dial
+from agentcelld.protocol.events import Net
+from agentcelld.protocol.rules import Host
 
 _HANDSHAKE_TIMEOUT = 30.0
-_MOST_TEXT = 300
+
+Tls = trio.SSLStream[TcpStream]
 
 
-@dataclass
-class GateContext:
-    """The state that all the connections of one gate share."""
-
-    ruleset: RuleSet
-    secrets: Secrets
-    upstream: Upstream
-    trusted: Trusted
-    authority: "Authority | None"
-    pipes: Quota
-    emit: Callable[[Event], None]
-    permits: Permits | None  # asks the supervising client, if there is one
-    server_first: set[Destination] = field(default_factory=set)  # servers that have been seen to speak first
-
-    def allows_name(self, name: str) -> bool:
-        """Whether the cell may look this name up. A refusal is reported."""
-        try:
-            self.ruleset.check_name(name)
-        except Refusal as refusal:
-            self.report_refusal(refusal)
-            return False
-        return True
-
-    def report_refusal(self, refusal: Refusal) -> None:
-        allow = refusal.allow if len(refusal.allow or "") <= 2 * _MOST_TEXT else None
-        self.emit(Deny(refusal.what, refusal.target[:_MOST_TEXT], refusal.reason[: 2 * _MOST_TEXT], allow))
-
-
-class Connection:
+class Connection(Flow):
     """`client` is the socket that was accepted, and `server` is the one that was dialled for it, if any yet."""
 
     def __init__(self, context: GateContext, client: TcpStream) -> None:
-        self.context = context
+        super().__init__(context)
         self.client = client
         self.server: TcpStream | None = None
-        self.scope = trio.CancelScope()
         self.delivering = True  # the cell may have sent bytes that have not been passed on yet
-        self._checks: dict[str, Callable[[RuleSet], None]] = {}
-        self._approved: Destination | None = None
-
-    def require(self, label: str, check: Callable[[RuleSet], None]) -> None:
-        """Run a check now, and again whenever the rules are tightened, until its label is released."""
-        check(self.context.ruleset)
-        self._checks[label] = check
-
-    def release(self, *labels: str) -> None:
-        for label in labels:
-            self._checks.pop(label, None)
-
-    def recheck(self) -> None:
-        try:
-            for check in self._checks.values():
-                check(self.context.ruleset)
-        except Refusal as refusal:
-            self.context.report_refusal(refusal)
-            self.scope.cancel()
-
-    def admit(self, to: Destination) -> None:
-        self.require("destination", lambda ruleset: ruleset.check_destination(to))
-
-    async def ask_to_connect(self, to: Destination) -> None:
-        """Ask the supervising client, if there is one. This comes before the DNS lookup, which could leak the name."""
-        if self.context.permits and to != self._approved:
-            listed = self.context.ruleset.has_allow_rule(to)
-            question = ConnectQuestion(str(to.host), to.port, rule="allow" if listed else "ask")
-            await self.ask(
-                question, Refusal("connect", str(to), "the answer was no", None if listed else flag("egress", to))
-            )
-            self._approved = to
-
-    async def ask(self, question: Question, refusal: Refusal) -> None:
-        assert self.context.permits
-        if not await self.context.permits(question):
-            raise refusal
-        await trio.lowlevel.checkpoint_if_cancelled()  # The client may have tightened the rules meanwhile.
+        self.server_name: Host | None = None  # to ask for in TLS, where that is not the destination's
+        self._unused_for: tuple[Destination, Proxy | None] | None = None  # if `server` was dialled ahead
+        self._tls_ahead: Tls | Refusal | Unreachable | None = None
 
     def require_no_http_rules(self, to: Destination) -> None:
         """Refuse to relay raw bytes to a host that has HTTP rules, since those could not be applied."""
@@ -115,28 +39,16 @@ class Connection:
 
         self.require("opaque", check)
 
-    async def resolve(self, to: Destination, proxy: Proxy | None) -> tuple[Address, ...]:
-        """Return the addresses that may be dialled. There may be none behind a proxy, which looks names up itself."""
-        await self.ask_to_connect(to)
-        if not isinstance(to.host, str) and not self.context.ruleset.is_host_port(to):
-            return (to.host,)
-        name = "localhost" if self.context.ruleset.is_host_port(to) else str(to.host)
-        try:
-            found = await self.context.upstream.look_up(name, optional=bool(proxy))
-        except Unreachable as error:
-            raise self.report_failure(to, error) from None
-        allowed, refusals = [], []
-        for address in found:
-            try:
-                self.context.ruleset.check_address(to, address)
-                allowed.append(address)
-            except Refusal as refusal:
-                refusals.append(refusal)
-        if refusals and (proxy or not allowed):
-            raise refusals[0]
-        return tuple(allowed)
+    async def dial_ahead(self, to: Destination) -> None:
+        """Connect before the client has said what it wants. The next `dial` takes this connection, if it fits."""
+        self.admit(to)
+        await self.dial(to, proxy := self.context.upstream.proxy_for(to, plain_http=False))
+        self._unused_for = (to, proxy)
 
     async def dial(self, to: Destination, proxy: Proxy | None, tunnel: bool = True) -> TcpStream:
+        if self.server and self._unused_for == (to, proxy) and (tunnel or not proxy) and self.server.is_established():
+            self._unused_for = None
+            return self.server
         self.close_server()
         addresses, dialled = await self.resolve(to, proxy), None
         try:
@@ -155,9 +67,27 @@ class Connection:
         self.context.emit(Net(str(to.host), to.port, str(dialled) if dialled else None))
         return self.server
 
-    async def dial_tls(self, to: Destination) -> trio.SSLStream[TcpStream]:
+    async def negotiate(self, to: Destination, protocols: Sequence[str]) -> str | None:
+        """Return the server's choice of protocol, if any. The next `dial_tls` takes this connection, or its failure."""
+        try:
+            self._tls_ahead = tls = await self.dial_tls(to, protocols)
+        except (Refusal, Unreachable) as error:
+            self._tls_ahead = error
+            return None
+        chosen: str | None = tls.selected_alpn_protocol()
+        return chosen
+
+    async def dial_tls(self, to: Destination, protocols: Sequence[str] = ("http/1.1",)) -> Tls:
+        ahead, self._tls_ahead = self._tls_ahead, None
+        if isinstance(ahead, Exception):
+            raise ahead
+        if ahead and ahead.transport_stream.is_established():
+            return ahead
         stream = await self.dial(to, self.context.upstream.proxy_for(to, plain_http=False))
-        tls = trio.SSLStream(stream, self.context.trusted.context, server_hostname=str(to.host), https_compatible=True)
+        context = await self.context.trusted.context()
+        await take_turn()
+        context.set_alpn_protocols(protocols)  # A client's connection copies them when it is made.
+        tls = trio.SSLStream(stream, context, server_hostname=str(self.server_name or to.host), https_compatible=True)
         try:
             with trio.fail_after(_HANDSHAKE_TIMEOUT):
                 await tls.do_handshake()
@@ -168,10 +98,6 @@ class Connection:
                 raise self.report_failure(to, Unreachable(reason)) from None
             raise self.report_failure(to, Unreachable("the TLS handshake failed")) from None
         return tls
-
-    def report_failure(self, to: Destination, error: Unreachable) -> Unreachable:
-        self.context.emit(Net(str(to.host), to.port, error=str(error)))
-        return Unreachable(f"{to}: {error}")
 
     async def relay(
         self, server: TcpStream, opening: Callable[[], Awaitable[None]] | None = None, inbound: bool = False
@@ -209,7 +135,7 @@ class Connection:
     def close_server(self, reset: bool = False) -> None:
         if self.server:
             self.server.close(reset)
-            self.server = None
+            self.server = self._unused_for = None
         self.release("address")
 
     def close(self, reset: bool) -> None:

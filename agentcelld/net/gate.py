@@ -13,17 +13,21 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from ipaddress import ip_address
-from typing import Protocol
 
 import trio
 
-from agentcelld.net import http, publish, resolver, tunnel
-from agentcelld.net.connection import Connection, GateContext
+from agentcelld.net import http, publish, queries, resolver, tunnel
+from agentcelld.net.connection import Connection
+from agentcelld.net.flow import GateContext
+from agentcelld.net.framing import BROKEN
 from agentcelld.net.ruleset import Destination, Refusal, RuleSet
 from agentcelld.net.tcp import Quota, TcpStream
+from agentcelld.net.turns import share_turns
+from agentcelld.net.udp import UdpRelay
 from agentcelld.net.upstream import Unreachable
 from agentcelld.plan import shortage
-from agentcelld.plan.spec import Opening
+from agentcelld.plan.network import udp_ports
+from agentcelld.plan.spec import FIRST_UDP_CATCHER, RESOLVER, Opening
 from agentcelld.protocol.errors import Error
 from agentcelld.protocol.rules import Address, Published, authority
 
@@ -33,17 +37,11 @@ _DESCRIPTORS = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # The daemon raise
 MOST_CONNECTIONS = min(2048, _DESCRIPTORS // 4)  # Each connection takes two descriptors.
 _ALL_CONNECTIONS = Quota(_DESCRIPTORS * 3 // 8)
 _SO_ORIGINAL_DST = 80
+_RESOLVER = (ip_address(RESOLVER[0]), RESOLVER[1])
 _SWEEP_EVERY = 30.0
 _STALL, _LAST_DELIVERIES = 3.0, 60.0
 
 log = logging.getLogger(__name__)
-
-
-class Resolver(Protocol):
-    """What a gate needs of a cell's resolver, which is a StubResolver or a VethResolver."""
-
-    def name_at(self, address: Address) -> str | None: ...
-    def on_query(self, query: bytes, reply: Callable[[bytes], None], nursery: trio.Nursery) -> None: ...
 
 
 class Gate:
@@ -54,7 +52,7 @@ class Gate:
         context: GateContext,
         openings: list[tuple[Opening, socket.socket]],
         forwarder: publish.PortForwarder,
-        names: Resolver,
+        names: queries.Resolver,
     ) -> None:
         self.context = context
         self._openings = openings
@@ -63,6 +61,8 @@ class Gate:
         self.names = names
         self._quota = Quota(MOST_CONNECTIONS, _ALL_CONNECTIONS)
         self._connections: set[Connection] = set()
+        self._udp = UdpRelay(context, partial(self._destination, udp=True), _ALL_CONNECTIONS)
+        self._udp_ports = udp_ports(context.ruleset.egress)  # Tightening does not move their catchers.
         self._scope = trio.CancelScope()
         for _, sock in openings:
             sock.setblocking(False)
@@ -85,26 +85,29 @@ class Gate:
         self.context.ruleset = ruleset
         for rule in self._published.keys() - ruleset.publish:
             self._unpublish(rule)
-        for connection in self._connections:
-            connection.recheck()
 
-    async def wait_for_revoked(self) -> None:
-        """Wait until the connections that `tighten` cancelled have been closed."""
-        while any(connection.scope.cancel_called for connection in self._connections):  # noqa: ASYNC110
+    async def cut_forbidden(self) -> None:
+        """Cut the flows that `tighten` has forbidden, and wait until they have been closed."""
+        for flow in [*self._connections, *self._udp.flows]:
+            await flow.recheck()
+        revoked = {flow for flow in (*self._connections, *self._udp.flows) if flow.scope.cancel_called}
+        while not (revoked.isdisjoint(self._connections) and revoked.isdisjoint(self._udp.flows)):  # noqa: ASYNC110
             await trio.sleep(0.001)
 
     def read_kernel_refusals(self) -> None:
-        """Report the connections that the kernel has reset because no rule has their port."""
-        with suppress(OSError):
-            for _ in range(256):
-                self._note_refusal(dict(self._openings)["refusals"])
+        """Report the connections and datagrams that the kernel has refused because no rule has their port."""
+        for kind, sock in self._openings:
+            with suppress(OSError):
+                for _ in range(256 if kind == "refusals" else 0):
+                    self._note_refusal(sock)
 
     def _is_delivering(self) -> bool:
         waiting = select.poll()
         for kind, sock in self._openings:
             if kind not in ("resolver", "refusals"):
                 waiting.register(sock, select.POLLIN)
-        return any(connection.delivering for connection in self._connections) or bool(waiting.poll(0))
+        busy = any(one.delivering for one in self._connections) or any(flow.waiting for flow in self._udp.flows)
+        return busy or bool(waiting.poll(0))
 
     async def finish_deliveries(self) -> None:
         """Wait for the last bytes that a command sent to be forwarded, as long as they make progress."""
@@ -129,19 +132,22 @@ class Gate:
         listener.close()
 
     async def _run(self) -> None:
+        share_turns()
         with self._scope:
             await trio.lowlevel.checkpoint_if_cancelled()
             async with trio.open_nursery() as nursery:
                 handlers: dict[Opening, Callable[[socket.socket], None]] = {
-                    "resolver": partial(self._answer_query, nursery),
+                    "resolver": partial(queries.take_datagram, self.names, nursery),
+                    "direct_udp": partial(self._take_datagram, nursery, False),
+                    "redirected_udp": partial(self._take_datagram, nursery, True),
                     "refusals": self._note_refusal,
                     "passed": partial(self._take_passed, nursery),
                     "proxy": partial(self._accept, nursery, self._serve_proxy),
                     "redirected": partial(
-                        self._accept, nursery, partial(self._serve_transparent, _original_destination)
+                        self._accept, nursery, partial(self._serve_transparent, nursery, _original_destination)
                     ),
                 }
-                direct = partial(self._accept, nursery, partial(self._serve_transparent, _local_address))
+                direct = partial(self._accept, nursery, partial(self._serve_transparent, nursery, _local_address))
                 for kind, sock in self._openings:
                     nursery.start_soon(_serve_socket, sock, handlers.get(kind, direct), trio.CancelScope())
                 for rule, (listener, scope) in self._published.items():
@@ -156,32 +162,30 @@ class Gate:
             for connection in self._connections:
                 connection.end_if_client_gone()
 
-    def _answer_query(self, nursery: trio.Nursery, sock: socket.socket) -> None:
-        query, asker = sock.recvfrom(512)
-
-        def reply(response: bytes) -> None:
-            with suppress(OSError):
-                sock.sendto(response, asker)
-
-        self.names.on_query(query, reply, nursery)
+    def _take_datagram(self, nursery: trio.Nursery, is_redirected: bool, sock: socket.socket) -> None:
+        port = sock.getsockname()[1]
+        self._udp.take_datagram(nursery, self._udp_ports[FIRST_UDP_CATCHER - port] if is_redirected else port, sock)
 
     def _note_refusal(self, sock: socket.socket) -> None:
         packet = sock.recv(64)
+        address, port = packet[12:16], packet[20:22]
+        if udp := sock.proto == socket.IPPROTO_ICMP:
+            address, source, port = packet[44:48], int.from_bytes(packet[48:50]), packet[50:52]
+            if source in self._udp_ports or 0 <= FIRST_UDP_CATCHER - source < len(self._udp_ports):
+                return  # It was the gate's own reply, to a socket that has been closed.
         try:
-            self.context.ruleset.check_destination(
-                self._destination(ip_address(packet[12:16]), int.from_bytes(packet[20:22]))
-            )
+            self.context.ruleset.check_destination(self._destination(ip_address(address), int.from_bytes(port), udp))
         except Refusal as refusal:
             self.context.report_refusal(refusal)
 
-    def _destination(self, address: Address, port: int) -> Destination:
+    def _destination(self, address: Address, port: int, udp: bool = False) -> Destination:
         if name := self.names.name_at(address):
-            return Destination(name, port)
+            return Destination(name, port, udp)
         if address in resolver.NAMED and isinstance(self.names, resolver.StubResolver):
             raise Refusal("connect", authority(address, port), "no name was looked up for this address")
-        if address.is_loopback and self.context.ruleset.names_localhost(port):
-            return Destination("localhost", port)
-        return Destination(address, port)
+        if address.is_loopback and self.context.ruleset.names_localhost(port, udp):
+            return Destination("localhost", port, udp)
+        return Destination(address, port, udp)
 
     def _accept(self, nursery: trio.Nursery, serve: Serve, listener: socket.socket) -> None:
         try:
@@ -196,19 +200,15 @@ class Gate:
         label, fds, _, _ = socket.recv_fds(sock, 64, 1, socket.MSG_CMSG_CLOEXEC)
         if fds:
             client, (service, host, port) = TcpStream(socket.socket(fileno=fds[0])), label.decode().split()
-            transparent = partial(self._serve_transparent, lambda _: (ip_address(bytes.fromhex(host)), int(port)))
+            transparent = partial(
+                self._serve_transparent, nursery, lambda _: (ip_address(bytes.fromhex(host)), int(port))
+            )
             known: dict[str, Serve] = {"proxy": self._serve_proxy, "resolver": partial(self._serve_queries, nursery)}
             self._admit(nursery, known.get(service, transparent), client)
 
     async def _serve_queries(self, nursery: trio.Nursery, connection: Connection) -> None:
-        """Answer DNS over TCP, for a cell that has no UDP."""
-        client, connection.delivering = connection.client, False
-        while await client.read_more():
-            replies: list[bytes] = []
-            while len(client.unread) >= (end := 2 + int.from_bytes(client.unread[:2])):
-                query, client.unread = client.unread[2:end][:512], client.unread[end:]
-                self.names.on_query(query, replies.append, nursery)
-            await client.send_all(b"".join(len(reply).to_bytes(2) + reply for reply in replies))
+        connection.delivering = False
+        await queries.serve_stream(self.names, nursery, connection.client)
 
     def _admit(self, nursery: trio.Nursery, serve: Serve, client: TcpStream) -> None:
         if not self._quota.acquire():
@@ -230,7 +230,7 @@ class Gate:
                 completed = True
         except* Refusal as refusals:
             self.context.report_refusal(refusals.exceptions[0])  # type: ignore[arg-type]
-        except* (*http.BROKEN, Unreachable, Error):
+        except* (*BROKEN, Unreachable, Error):
             pass
         except* Exception:
             log.exception("a connection through a gate failed")
@@ -240,13 +240,15 @@ class Gate:
             connection.close(reset=not completed and (connection.delivering or not self._scope.cancel_called))
 
     async def _serve_proxy(self, connection: Connection) -> None:
-        if to := await http.serve(connection, connection.client, None):
+        if to := await http.serve(connection, connection.client, None, self._forwarder):
             await tunnel.serve(connection, to)
 
     async def _serve_transparent(
-        self, find: Callable[[socket.socket], tuple[Address, int]], connection: Connection
+        self, nursery: trio.Nursery, find: Callable[[socket.socket], tuple[Address, int]], connection: Connection
     ) -> None:
-        await tunnel.serve(connection, self._destination(*find(connection.client.socket)))
+        if (dialled := find(connection.client.socket)) == _RESOLVER:
+            return await self._serve_queries(nursery, connection)
+        return await tunnel.serve(connection, self._destination(*dialled))
 
 
 async def _serve_socket(sock: socket.socket, handler: Callable[[socket.socket], None], scope: trio.CancelScope) -> None:

@@ -6,10 +6,10 @@ import errno
 import struct
 
 from agentcelld.kernel import netlink
-from agentcelld.plan.spec import CATCHER_PORT, PROXY, RESOLVER, Gateway, Opening
+from agentcelld.plan.spec import CATCHER_PORT, FIRST_UDP_CATCHER, PROXY, RESOLVER, Gateway, Opening
 
 _V4, _V6 = _socket.AF_INET, _socket.AF_INET6
-_SO_ATTACH_FILTER = 26
+_SO_ATTACH_FILTER, _IP_PKTINFO, _IP_FREEBIND = 26, 8, 15
 _BACKLOG = 4096
 _USUAL_PORTS = (22, 80, 443)
 # With no address but 127.0.0.1 and ::1, libc's AI_ADDRCONFIG finds no host at all.
@@ -20,6 +20,12 @@ _REFUSALS = (
     (0x20, 0, 0, 24), (0x15, 0, 3, 0),  # the sequence number is zero
     (0x30, 0, 0, 12), (0x15, 1, 0, 127),
     (0x06, 0, 0, 24), (0x06, 0, 0, 0),
+)  # fmt: skip
+# Likewise, keep ICMP's "port unreachable" with the headers that it quotes, unless those are for the loopback.
+_UDP_REFUSALS = (
+    (0x28, 0, 0, 20), (0x15, 0, 3, 0x0303),
+    (0x30, 0, 0, 44), (0x15, 1, 0, 127),
+    (0x06, 0, 0, 52), (0x06, 0, 0, 0),
 )  # fmt: skip
 
 Opened = list[tuple[Opening, int]]
@@ -40,7 +46,12 @@ def open_gateway(gateway: Gateway) -> Opened:
             for network, prefix in networks:
                 netlink.add_local_route(network, prefix)
             opened += _catch(family, gateway.ports)
-    return [*opened, ("refusals", _watch_refusals())]
+            opened += _catch_udp(family, gateway.udp_ports) if gateway.udp_ports else []
+    for address, port in gateway.udp_loopback:
+        opened += [("direct_udp", fd) for fd in _bind_if_possible(address, port, _socket.SOCK_DGRAM)]
+    opened += [("loopback", fd) for fd in _bind_if_possible(*RESOLVER)]  # Without NAT, a catcher may have it already.
+    opened += [("refusals", _watch_refusals(_socket.IPPROTO_ICMP, _UDP_REFUSALS))] if gateway.networks else []
+    return [*opened, ("refusals", _watch_refusals(_socket.IPPROTO_TCP, _REFUSALS))]
 
 
 def _catch(family: int, ports: tuple[int, ...]) -> Opened:
@@ -54,9 +65,20 @@ def _catch(family: int, ports: tuple[int, ...]) -> Opened:
     return [("redirected", _bind("127.0.0.1" if family == _V4 else "::1", CATCHER_PORT))]
 
 
-def _bind_if_possible(address: str, port: int) -> list[int]:
+def _catch_udp(family: int, ports: tuple[int, ...]) -> Opened:
+    """A datagram does not tell what port it had before NAT, so each port has a catcher of its own."""
+    anywhere = "0.0.0.0" if family == _V4 else "::"
+    catchers = {port: FIRST_UDP_CATCHER - number for number, port in enumerate(ports)}
     try:
-        return [_bind(address, port)]
+        netlink.change_udp_ports(family, catchers)
+    except OSError:
+        return [("direct_udp", _bind(anywhere, port, _socket.SOCK_DGRAM)) for port in ports]
+    return [("redirected_udp", _bind(anywhere, port, _socket.SOCK_DGRAM)) for port in catchers.values()]
+
+
+def _bind_if_possible(address: str, port: int, kind: int = _socket.SOCK_STREAM) -> list[int]:
+    try:
+        return [_bind(address, port, kind)]
     except OSError as error:
         if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, errno.EADDRINUSE):
             raise
@@ -68,6 +90,11 @@ def _bind(address: str, port: int, kind: int = _socket.SOCK_STREAM) -> int:
     try:
         if ":" in address:
             sock.setsockopt(_socket.IPPROTO_IPV6, _socket.IPV6_V6ONLY, 1)
+        if kind == _socket.SOCK_DGRAM:  # The gate learns the address of each datagram, and answers from it.
+            wish = (_socket.IPPROTO_IPV6, _socket.IPV6_RECVPKTINFO) if ":" in address else (0, _IP_PKTINFO)
+            sock.setsockopt(*wish, 1)
+            sock.setsockopt(_socket.IPPROTO_IP, _IP_FREEBIND, 1)
+            sock.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)  # Without NAT, a catcher may share its port.
         sock.bind((address.encode(), port))  # As text it would need the idna codec, and a cell cannot import.
         if kind == _socket.SOCK_STREAM:
             sock.listen(_BACKLOG)
@@ -76,9 +103,9 @@ def _bind(address: str, port: int, kind: int = _socket.SOCK_STREAM) -> int:
         sock.close()
 
 
-def _watch_refusals() -> int:
+def _watch_refusals(protocol: int, steps: tuple[tuple[int, int, int, int], ...]) -> int:
     """The kernel refuses a port that no rule has. This lets the daemon say so."""
-    sock = _socket.socket(_V4, _socket.SOCK_RAW, _socket.IPPROTO_TCP)
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in _REFUSALS))
-    sock.setsockopt(_socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(_REFUSALS), ctypes.addressof(code)))
+    sock = _socket.socket(_V4, _socket.SOCK_RAW, protocol)
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+    sock.setsockopt(_socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", len(steps), ctypes.addressof(code)))
     return sock.detach()

@@ -4,93 +4,101 @@ Each request on a connection is checked against the rules, has its secrets put i
 server reads the same request that the rules saw. Bodies are streamed and never held in memory.
 """
 
-import re
-from collections.abc import Callable
 from contextlib import suppress
 
 import h11
 import trio
 
+from agentcelld.net import bodies
 from agentcelld.net.connection import Connection
+from agentcelld.net.exchange import Exchange, cause_in, explain
 from agentcelld.net.framing import (
-    MOST_HEADERS,
+    BROKEN,
+    Body,
     Channel,
     HttpPeer,
     copy_body,
     error_response,
     head,
-    header,
-    header_tokens,
-    without,
+    own_response,
+    read_for,
 )
-from agentcelld.net.requests import Request, read_request
-from agentcelld.net.ruleset import Destination, Refusal, RuleSet
+from agentcelld.net.headers import MOST_RESPONSE_HEADERS, Headers, header, header_tokens, without
+from agentcelld.net.publish import PortForwarder
+from agentcelld.net.requests import Request, quote_target, read_request
+from agentcelld.net.ruleset import Destination, Refusal
 from agentcelld.net.secrets import Scrubber
 from agentcelld.net.tcp import ENDLESS
 from agentcelld.net.upstream import Unreachable
-from agentcelld.protocol.events import Http
-from agentcelld.protocol.questions import HttpQuestion
 
 Response = h11.Response | h11.InformationalResponse
 
-BROKEN = (OSError, trio.BrokenResourceError, h11.ProtocolError)
-_NOT_ASCII = re.compile(rb"[\x80-\xff]")  # curl sends a query as it was typed, which h11 would refuse
 _LINGER_SECONDS = 2.0
 _BODY_GRACE_SECONDS = 0.05  # for the end of a request whose response has come
-_MOST_PATH = 300
+_ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 
 
-async def serve(connection: Connection, channel: Channel, to: Destination | None) -> Destination | None:
-    """Relay requests to `to`. If that is None, act as the cell's proxy, and return the destination of a CONNECT."""
-    session = _HttpSession(connection, HttpPeer(channel), to)
+async def serve(
+    connection: Connection, channel: Channel, to: Destination | None, inward: PortForwarder | None = None
+) -> Destination | None:
+    """Relay requests to `to`. If that is None, act as the cell's proxy, and return the destination of a CONNECT.
+
+    The proxy reaches the cell's own servers through `inward`.
+    """
+    session = _HttpSession(connection, HttpPeer(channel), to, inward)
     try:
         return await session.run()
-    except Refusal as refusal:
-        connection.context.report_refusal(refusal)
-        advice = f" To allow it: {refusal.allow}" if refusal.allow else ""
-        await session.close_with(refusal.status, f"refused {refusal}.{advice}")
-    except Unreachable as error:
-        await session.close_with(502, f"cannot reach {error}")
+    except (Refusal, Unreachable) as error:
+        await session.close_with(*explain(connection, error))
     return None
 
 
 class _HttpSession:
     """The requests on one client connection, with the server connection that is kept alive between them."""
 
-    def __init__(self, connection: Connection, client: HttpPeer, to: Destination | None) -> None:
+    def __init__(
+        self, connection: Connection, client: HttpPeer, to: Destination | None, inward: PortForwarder | None
+    ) -> None:
         self._connection, self._context = connection, connection.context
-        self._client, self._to = client, to
+        self._client, self._to, self._inward = client, to, inward
         self._server: HttpPeer | None = None
         self._server_is_for: tuple[Destination, bool] | None = None
         self._delivered = self._answering = self._answered = False
 
     async def run(self) -> Destination | None:
         while request := await self._next_request():
-            self._connection.require("request", request.check)
+            exchange, own = Exchange(self._connection, request), await self._own_server(request)
+            if not own:
+                await exchange.admit()
             if request.method == "CONNECT":
-                await self._connection.resolve(
-                    request.to, self._context.upstream.proxy_for(request.to, plain_http=False)
-                )
-                self._client.finish()
-                self._connection.close_server()
-                self._connection.release("request")
-                await self._client.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
-                return request.to
-            if self._context.permits:
-                await self._ask_client(request)
-            if not await self._exchange(request):
-                await self._client.send_eof()
+                return await self._open_tunnel(exchange, own)
+            if login := not own and exchange.login:
+                status, answer = await exchange.refresh(login, self._client.next_data)
+                await self._client.send(own_response(status, answer, b"application/json"))
+            if login or not await self._exchange(exchange, own):
+                await self._client.send_eof(like=self._server)
                 await self._linger()
                 break
-            self._connection.release("request", "secrets")
+            exchange.release()
         return None
 
-    async def _ask_client(self, request: Request) -> None:
-        await self._connection.ask_to_connect(to := request.to)
-        path = request.normal_path() if self._context.ruleset.has_http_rules(to) else request.path
-        for method in request.methods():
-            question = HttpQuestion(method, str(to.host), to.port, path, request.query[1:])
-            await self._connection.ask(question, Refusal("http", request.label, "the answer was no"))
+    async def _own_server(self, request: Request) -> HttpPeer | None:
+        """Connect to a server in the cell, if the proxy is asked for one. `no_proxy` cannot list every spelling."""
+        if not self._inward or request.tls or not self._context.ruleset.stays_in_cell(request.to):
+            return None
+        stream = await self._inward.dial_own(self._connection, request.to)
+        self._server = self._server_is_for = None
+        return HttpPeer(stream) if stream else None
+
+    async def _open_tunnel(self, exchange: Exchange, own: HttpPeer | None) -> Destination | None:
+        if not own:
+            await self._connection.dial_ahead(exchange.request.to)
+        exchange.release()
+        self._client.finish()
+        await self._client.send(_ESTABLISHED)
+        if own:
+            await self._connection.relay(own.stream)
+        return None if own else exchange.request.to
 
     async def close_with(self, status: int, text: str) -> None:
         if self._answering:
@@ -114,7 +122,7 @@ class _HttpSession:
         while (start := await self._client.receive()) and not start.strip(b"\r\n"):
             pass
         line, newline, rest = start.lstrip(b"\r\n").partition(b"\n")
-        self._client.put_back(_NOT_ASCII.sub(lambda byte: b"%%%02X" % byte[0][0], line) + newline + rest)
+        self._client.put_back(quote_target(line) + newline + rest)
         try:
             event = await self._client.next_event() if start else None
         except h11.RemoteProtocolError as error:
@@ -122,45 +130,45 @@ class _HttpSession:
             raise Refusal("http", str(self._to or "the proxy"), reason, status=400) from None
         return read_request(event, self._to, self._client.is_tls) if isinstance(event, h11.Request) else None
 
-    async def _exchange(self, request: Request) -> bool:
+    async def _exchange(self, exchange: Exchange, own: HttpPeer | None) -> bool:
         """Relay one request and its response. Return whether the connection can take another."""
-        reused = self._server
-        server = await self._connect_to_server(request)
-        message, scrubber = self._prepare(request)
+        request, reused = exchange.request, self._server
+        server = own or await self._connect_to_server(request)
+        message = self._head_for(exchange, request.headers if own else exchange.prepare(), is_direct=bool(own))
+        upload = Body(request.headers, 0, trailers=list if own else exchange.request_trailers)
         server.expect_response(request.method, upgrading=bool(header(request.headers, b"upgrade")))
         self._delivered = self._answered = False
         try:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._deliver, server, message, request)
-                response = await self._response(server, request, scrubber, server is reused)
-                if _has_body(request, response):
-                    await copy_body(
-                        server, self._client, list(response.headers), ENDLESS, self._context.pipes, scrubber
-                    )
-                else:
-                    server.finish()
+                nursery.start_soon(self._deliver, server, message, request, upload)
+                response, is_framed = await self._respond(server, exchange, server is reused)
                 self._answered = True
                 if self._delivered:
                     nursery.cancel_scope.cancel()
                 elif response.status_code >= 300 or header(request.headers, b"expect"):  # The body may never come.
                     nursery.cancel_scope.relative_deadline = _BODY_GRACE_SECONDS
-        except* (Refusal, Unreachable) as errors:
-            raise errors.exceptions[0] from None
+        except BaseExceptionGroup as group:
+            raise cause_in(group) from None
         if response.status_code == 101 and self._delivered:
-            await self._switch_protocols(server, request, scrubber)
+            if request.upgrades != [b"websocket"] and not own:
+                self._connection.require_no_http_rules(request.to)
+            await self._switch_protocols(server, exchange.scrubber)
             return False
-        return self._delivered and _stays_open(request, response)
+        return self._delivered and is_framed and _stays_open(request, response)
 
-    async def _deliver(self, server: HttpPeer, message: bytes, request: Request) -> None:
+    async def _deliver(self, server: HttpPeer, message: bytes, request: Request, body: Body) -> None:
         try:
             await server.send(message)
-            await copy_body(self._client, server, request.headers, 0, self._context.pipes, None)
+            await copy_body(self._client, server, body, self._context.pipes)
             self._delivered = True
-        except h11.ProtocolError:
-            raise Refusal("http", request.label, "its body is malformed", status=400) from None
-        except BROKEN:
-            if not server.stream.is_dead():  # A server that has closed may have answered early, and that counts.
+        except BROKEN as error:
+            # A client may drop its body once it is answered. A server that has closed may have answered early.
+            if not self._answering and server.stream.is_established():
+                if isinstance(error, h11.ProtocolError) and not self._client.stream.has_ended:
+                    raise Refusal("http", request.label, "its body is malformed", status=400) from None
                 raise
+            with suppress(OSError):
+                server.stream.send_eof()
         self._connection.delivering = False
         if self._delivered and not self._answered:  # Pass on the half-close of a client that gives up.
             if more := await self._client.receive():
@@ -180,83 +188,80 @@ class _HttpSession:
             self._server_is_for = (to, request.tls)
         return self._server
 
-    def _prepare(self, request: Request) -> tuple[bytes, Scrubber]:
-        """Return the head to send to the server, and the scrubber for its response."""
-        ruleset, secrets, to = self._context.ruleset, self._context.secrets, request.to
-        if ruleset.has_http_rules(to):
-            request.path = request.normal_path()
-        if ruleset.inspects(to) and request.upgrades != [b"websocket"]:  # After h2c, no request could be checked.
-            request.headers = without(request.headers, b"upgrade", b"http2-settings")
-        names = ruleset.secrets_for(to, request.tls)
-        headers, sent = secrets.swap(names, request.headers)
-        used = sorted(set(sent.values()))
-        if used:
-            self._connection.require("secrets", _still_granted(request, used))
-            headers = [
-                *without(headers, b"accept-encoding", b"sec-websocket-extensions"),
-                (b"Accept-Encoding", b"identity"),
-            ]
-        target = request.path + request.query
-        if not request.tls and (proxy := self._context.upstream.proxy_for(to, plain_http=True)):
-            target, headers = f"http://{to}{target}", [*headers, *proxy.headers]
-        self._context.emit(Http(request.method[:32], str(to.host), to.port, request.path[:_MOST_PATH], used))
-        line = f"{request.method} {target} HTTP/".encode("latin-1") + request.version
-        return head(line, headers), Scrubber([*sent, *secrets.values(names)])
+    def _head_for(self, exchange: Exchange, headers: Headers, is_direct: bool) -> bytes:
+        request, target = exchange.request, exchange.target
+        if not (request.tls or is_direct) and (proxy := self._context.upstream.proxy_for(request.to, plain_http=True)):
+            target, headers = f"http://{request.to}{target}", [*headers, *proxy.headers]
+        return head(f"{request.method} {target} HTTP/".encode("latin-1") + request.version, headers)
 
-    async def _response(self, server: HttpPeer, request: Request, scrubber: Scrubber, reused: bool) -> Response:
-        while True:
-            try:
-                event = await server.next_event()
-            except BROKEN:  # Its text may quote the server, and so a secret.
-                event = None
-            if not isinstance(event, Response) or len(event.headers) > 4 * MOST_HEADERS:
-                if reused:  # It closed an idle connection just then. Clients know to try again.
-                    raise ConnectionAbortedError
-                raise self._connection.report_failure(request.to, Unreachable("it sent no valid response"))
-            headers = list(event.headers.raw_items())
-            if header(headers, b"transfer-encoding"):
-                headers = without(headers, b"content-length")
-            line = b"HTTP/%b %d %b" % (event.http_version, event.status_code, event.reason)
-            self._answering = isinstance(event, h11.Response) or event.status_code == 101
-            await self._client.send(scrubber.whole(head(line, headers)))
-            if self._answering:
-                return event
+    async def _respond(self, server: HttpPeer, exchange: Exchange, reused: bool) -> tuple[Response, bool]:
+        """Relay the response, and return it with whether the client could tell where it ended."""
+        request, scrubber = exchange.request, exchange.scrubber
+        while (response := await _next_response(server, exchange, reused)).status_code < 200:
+            if response.status_code == 101:
+                break
+            await self._client.send(_head_of(response, list(response.headers.raw_items()), scrubber))
+        headers, body = list(response.headers.raw_items()), None
+        if header(headers, b"transfer-encoding"):
+            headers = without(headers, b"content-length")
+        if response.status_code == 101 and scrubber and header(headers, b"sec-websocket-extensions"):
+            raise exchange.failure("it chose a WebSocket extension that was not offered")
+        if request.method != "HEAD" and response.status_code not in (101, 204, 304):
+            body = Body(list(response.headers), ENDLESS, scrubber.headers)
+            headers, body.filter = exchange.response_body(headers)
+            if body.is_framed and not _is_framed(headers) and request.version == response.http_version == b"1.1":
+                headers, body.sends_chunks = [*headers, (b"Transfer-Encoding", b"chunked")], True
+        self._answering = True
+        await self._client.send(_head_of(response, headers, scrubber))
+        if not body:
+            server.finish()
+            return response, True
+        try:
+            await copy_body(server, self._client, body, self._context.pipes)
+        except bodies.Unreadable as error:
+            raise exchange.failure(str(error)) from None
+        return response, _is_framed(headers)
 
-    async def _switch_protocols(self, server: HttpPeer, request: Request, scrubber: Scrubber) -> None:
+    async def _switch_protocols(self, server: HttpPeer, scrubber: Scrubber) -> None:
         self._connection.delivering = True
-        if request.upgrades != [b"websocket"]:
-            self._connection.require_no_http_rules(request.to)
         if not (server.is_tls or self._client.is_tls or scrubber):
             return await self._connection.relay(server.stream)
 
-        async def carry(source: HttpPeer, sink: HttpPeer, clean: Callable[[bytes], bytes]) -> None:
-            while data := await source.receive():
-                await sink.send(clean(data))
+        async def carry(source: HttpPeer, sink: HttpPeer, frames: bodies.Filter | None) -> None:
+            while data := await read_for(frames, source.receive, sink.send):
+                await sink.send_filtered(data, frames)
+            await sink.send(frames.pause() if frames else b"")
             nursery.cancel_scope.cancel()
 
         async with trio.open_nursery() as nursery:
-            # Each chunk is scrubbed by itself, since buffering a tail could stall a message.
-            nursery.start_soon(carry, server, self._client, scrubber.whole)
-            return await carry(self._client, server, bytes)
+            nursery.start_soon(carry, server, self._client, bodies.WebSocketFrames(scrubber) if scrubber else None)
+            return await carry(self._client, server, None)
 
 
-def _has_body(request: Request, response: Response) -> bool:
-    return request.method != "HEAD" and response.status_code not in (101, 204, 304)
+async def _next_response(server: HttpPeer, exchange: Exchange, reused: bool) -> Response:
+    try:
+        event = await server.next_event()
+    except BROKEN:  # Its text may quote the server, and so a secret.
+        event = None
+    if isinstance(event, Response) and len(event.headers) <= MOST_RESPONSE_HEADERS:
+        return event
+    if reused and not server.has_spoken:  # It closed an idle connection just then. Clients know to try again.
+        raise ConnectionAbortedError
+    raise exchange.failure("it sent no valid response")
+
+
+def _head_of(response: Response, headers: Headers, scrubber: Scrubber) -> bytes:
+    line = b"HTTP/%b %d %b" % (response.http_version, response.status_code, scrubber.whole(response.reason))
+    return head(line, scrubber.headers(headers))
+
+
+def _is_framed(headers: Headers) -> bool:
+    return bool(header(headers, b"content-length") or header(headers, b"transfer-encoding"))
 
 
 def _stays_open(request: Request, response: Response) -> bool:
-    answer = list(response.headers)
-    for version, headers in ((request.version, request.headers), (response.http_version, answer)):
+    for version, headers in ((request.version, request.headers), (response.http_version, list(response.headers))):
         options = header_tokens(headers, b"connection")
         if b"close" in options or (version != b"1.1" and b"keep-alive" not in options):
             return False
-    framed = header(answer, b"content-length") or header(answer, b"transfer-encoding")
-    return bool(framed) or not _has_body(request, response)
-
-
-def _still_granted(request: Request, used: list[str]) -> Callable[[RuleSet], None]:
-    def check(ruleset: RuleSet) -> None:
-        if not set(used) <= set(ruleset.secrets_for(request.to, request.tls)):
-            raise Refusal("http", request.label, "its secret was withdrawn")
-
-    return check
+    return True

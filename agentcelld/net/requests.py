@@ -1,19 +1,30 @@
 """One HTTP request from a cell: its destination, its checks, and the form in which it is forwarded. There is no I/O."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from urllib.parse import quote_from_bytes
 
 import h11
 
 from agentcelld.net import urlpath
-from agentcelld.net.framing import MOST_HEADERS, header, header_tokens, without
+from agentcelld.net.headers import MOST_HEADERS, Headers, header, header_tokens, without
 from agentcelld.net.ruleset import Destination, Refusal, RuleSet
-from agentcelld.net.secrets import Headers
 from agentcelld.protocol.rules import HTTPS, Host, parse_authority
 
 _ABSOLUTE = re.compile(r"(?i)(https?)://([^/?#]*)(.*)")
 _FOR_THE_PROXY = (b"proxy-connection", b"proxy-authorization")
 _OVERRIDES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+JUDGED_HEADERS = (
+    b"host",
+    b"content-length",
+    b"transfer-encoding",
+    b"connection",
+    b"upgrade",
+    *_OVERRIDES,
+    *_FOR_THE_PROXY,
+)
+_ASCII = bytes(range(128))
 
 
 @dataclass
@@ -35,14 +46,15 @@ class Request:
     def upgrades(self) -> list[bytes]:
         return header_tokens(self.headers, b"upgrade")
 
-    def check(self, ruleset: RuleSet) -> None:
+    def checks(self, ruleset: RuleSet) -> Iterator[None]:
+        """Check it against the rules, a few of them at each step."""
         ruleset.check_destination(self.to)
         for claim in self.claims:
             ruleset.check_claim("http", self.to, claim)
         if self.method != "CONNECT" and ruleset.has_http_rules(self.to):
             path = self.normal_path()
             for method in self.methods():
-                ruleset.check_request(self.to, method, path)
+                yield from ruleset.request_checks(self.to, method, path)
 
     def methods(self) -> list[str]:
         """Return the request's method, and the one that an override header asks the server to use instead."""
@@ -56,6 +68,26 @@ class Request:
             return urlpath.normalise(self.path)
         except ValueError as error:
             raise Refusal("http", self.label, str(error), status=400) from None
+
+
+def quote_target(target: bytes) -> bytes:
+    """curl sends a query as it was typed, and h11 would refuse what is not ASCII."""
+    return target if target.isascii() else quote_from_bytes(target, _ASCII).encode()
+
+
+def read_http2_request(headers: Headers, to: Destination, tls: bool) -> Request:
+    """Validate a request of HTTP/2 as the HTTP/1 request that a front end would turn it into."""
+    start = {name: value for name, value in headers if name.startswith(b":")}
+    fields = [(name, value) for name, value in headers if name not in start]
+    if b":authority" in start:  # The library has checked that a `host` says the same.
+        fields = [(b"host", start[b":authority"]), *without(fields, b"host")]
+    try:
+        event = h11.Request(
+            method=start.get(b":method", b""), target=quote_target(start.get(b":path", b"")), headers=fields
+        )
+    except h11.LocalProtocolError:
+        raise Refusal("http", str(to), "malformed: its method, its path or a header is not valid", status=400) from None
+    return read_request(event, to, tls)
 
 
 def read_request(event: h11.Request, to: Destination | None, tls: bool) -> Request:

@@ -1,31 +1,33 @@
 """The cell's stub resolver.
 
-It forwards no query, so DNS cannot carry data out. It answers each allowed name with an address from a reserved range.
+It forwards no query for an address. It answers each allowed name with an address from a reserved range.
 When the cell connects to that address, the gate maps it back to the name, checks the name against the rules, and only
-then looks it up on the host.
+then looks it up on the host. Other records, such as SRV and TXT, are fetched only for names that a rule lists.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from ipaddress import IPv4Address, IPv4Network
 
-import dns.exception
-import dns.flags
 import dns.message
-import dns.opcode
 import dns.rcode
-import dns.rdataclass
 import dns.rdatatype
 import dns.rrset
 import trio
 
-from agentcelld.net.connection import GateContext
+from agentcelld.net import queries
+from agentcelld.net.flow import GateContext
+from agentcelld.net.ruleset import Refusal, flag
 from agentcelld.plan.spec import NAMED_RANGE
-from agentcelld.protocol.rules import Address, parse_host
+from agentcelld.protocol.questions import ConnectQuestion
+from agentcelld.protocol.rules import Address
 
 NAMED = IPv4Network(NAMED_RANGE)
 _MOST_NAMES = 2**13
 _TTL = 60
+_DNS_PORT = 53
+# In a cell, a name has one IPv4 address. The real HTTPS and SVCB records would hint at others.
+_LOCAL_TYPES = {dns.rdatatype.A, dns.rdatatype.AAAA, dns.rdatatype.HTTPS, dns.rdatatype.SVCB}
 
 
 class AddressPool:
@@ -59,13 +61,34 @@ class AddressPool:
 class StubResolver:
     def __init__(self, context: GateContext) -> None:
         self._context, self._names = context, AddressPool()
+        self._slow = queries.SlowQueries()
 
     def name_at(self, address: Address) -> str | None:
         return self._names.name_at(address)
 
-    def on_query(self, query: bytes, reply: Callable[[bytes], None], nursery: trio.Nursery) -> None:
-        if response := answer(query, self._look_up):
-            reply(response)
+    def on_query(self, query: bytes, reply: queries.Reply, is_stream: bool, nursery: trio.Nursery) -> None:
+        try:
+            name, kind = queries.subject_of(query[2:])
+        except ValueError:
+            return reply(None)
+        if not name or name == "localhost" or kind in _LOCAL_TYPES:
+            return reply(answer(query, self._look_up))
+        if not self._context.allows_name(name):
+            return reply(query[:2] + _response(query[2:], None))
+        return self._slow.start(query, reply, is_stream, nursery, partial(self._fetch, name))
+
+    async def _fetch(self, name: str, response: dns.message.Message) -> None:
+        kind, permits = response.question[0].rdtype, self._context.permits
+        if dns.rdatatype.is_metatype(kind):
+            refusal = Refusal("dns", name, f"a query for {kind.name} is not passed on")
+        elif not self._context.ruleset.lists_name(name):
+            refusal = Refusal("dns", name, f"its {kind.name} records need a rule", flag("egress", name))
+        elif permits and not await permits(ConnectQuestion(name, _DNS_PORT, rule="allow")):
+            refusal = Refusal("dns", name, "the answer was no")
+        else:
+            return await self._slow.forward(name, response)
+        self._context.report_refusal(refusal)
+        return response.set_rcode(dns.rcode.REFUSED)
 
     def _look_up(self, name: str) -> IPv4Address | None:
         if name == "localhost":  # for a cell that has no hosts file
@@ -77,37 +100,15 @@ def answer(query: bytes, look_up: Callable[[str], IPv4Address | None]) -> bytes 
     """Return the response to a query, or None if it is not a valid query."""
     question = query[2:]  # Without its id, a repeated query can be answered from the caches.
     try:
-        name = name_in(question)
-    except (dns.exception.DNSException, ValueError):
+        name, _ = queries.subject_of(question)
+    except ValueError:
         return None
     return query[:2] + _response(question, look_up(name) if name else None)
 
 
-def parse(question: bytes) -> dns.message.Message:
-    message = dns.message.from_wire(b"\0\0" + question, question_only=True)
-    if message.flags & dns.flags.QR or message.opcode() != dns.opcode.QUERY or len(message.question) != 1:
-        raise ValueError("it is not one question")
-    return message
-
-
-@lru_cache(maxsize=1024)
-def name_in(question: bytes) -> str | None:
-    """Return the host name that a query asks about, if any. `question` is the query without its id."""
-    asked = parse(question).question[0]
-    if asked.rdclass != dns.rdataclass.IN or asked.rdtype == dns.rdatatype.PTR:
-        return None
-    try:
-        host = parse_host(asked.name.to_text())  # An odd byte comes out with a backslash, which no name has.
-    except ValueError:
-        return None
-    return host if isinstance(host, str) else None
-
-
 @lru_cache(maxsize=1024)
 def _response(question: bytes, address: IPv4Address | None) -> bytes:
-    response = dns.message.make_response(query := parse(question), recursion_available=True)
-    if address is None:
-        response.set_rcode(dns.rcode.NXDOMAIN)
-    elif query.question[0].rdtype == dns.rdatatype.A:
-        response.answer.append(dns.rrset.from_text(query.question[0].name, _TTL, "IN", "A", str(address)))
+    response = queries.empty_response(question, dns.rcode.NOERROR if address else dns.rcode.NXDOMAIN)
+    if address and (asked := response.question[0]).rdtype == dns.rdatatype.A:
+        response.answer.append(dns.rrset.from_text(asked.name, _TTL, "IN", "A", str(address)))
     return response.to_wire()[2:]

@@ -10,11 +10,13 @@ from contextlib import suppress
 import trio
 from trio.lowlevel import checkpoint, checkpoint_if_cancelled, wait_readable, wait_writable
 
+from agentcelld.net.turns import take_turn
+
 CHUNK = 2**16
 ENDLESS = 2**62
 _PIPE_BYTES = 2**20
 _SPLICE = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
-_TCP_CLOSE = 7
+_TCP_ESTABLISHED, _TCP_CLOSE = 1, 7
 _scratch = memoryview(bytearray(CHUNK))  # shared, and so never held across a wait
 
 
@@ -30,6 +32,7 @@ class TcpStream(trio.abc.Stream):
         self.socket = sock
         self.unread = b""
         self.sent = 0
+        self.has_ended = False  # `receive_some` has come to the end
 
     async def connect(self, address: tuple[str, int]) -> None:
         code = self.socket.connect_ex(address)
@@ -46,12 +49,16 @@ class TcpStream(trio.abc.Stream):
         size = min(max_bytes or CHUNK, CHUNK)
         if self.unread:
             await checkpoint_if_cancelled()
+            await take_turn()
             data, self.unread = self.unread[:size], self.unread[size:]
             return data
         while True:
             await wait_readable(self.socket)
+            await take_turn()
             with suppress(BlockingIOError):
-                return self.socket.recv(size)
+                data = self.socket.recv(size)
+                self.has_ended = not data
+                return data
 
     async def read_more(self) -> bool:
         """Append to `unread`. Return False at the end of the stream."""
@@ -84,6 +91,10 @@ class TcpStream(trio.abc.Stream):
 
     def is_dead(self) -> bool:
         return self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] == _TCP_CLOSE
+
+    def is_established(self) -> bool:
+        """Whether neither side has closed it."""
+        return self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 1)[0] == _TCP_ESTABLISHED
 
     def keep_probing(self) -> None:
         """Turn on keepalives, which alone can tell a peer that has half-closed from one that has gone."""

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 _ESCAPE = re.compile(r"%[0-9A-Fa-f]{2}")
 _UNRESERVED = re.compile(r"[A-Za-z0-9._~-]")
 _BROKEN = re.compile(r"%(?![0-9A-Fa-f]{2})|%00|#")
+_DECODED = re.compile(r"[%;\\]|//")
 _MOST_DECODINGS = 4
 _LONGEST = 2**13
 
@@ -62,10 +63,24 @@ def _decodings(path: str) -> tuple[str, str]:
     return _strictly(path), _loosely(path)
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=2**14)
 def _pattern_decodings(pattern: str, fold: bool) -> list[list[str]]:
+    if not _DECODED.search(pattern):
+        return [(pattern.casefold() if fold else pattern).split("*")] * 2
     parts = pattern.split("*")
     return [[read(part).casefold() if fold else read(part) for part in parts] for read in (_strictly, _loosely)]
+
+
+@lru_cache(maxsize=2**14)
+def landmark(pattern: str) -> str:
+    """Return a text that is in the `landscape` of every path that the pattern matches. That rules most out quickly."""
+    strict, loose = _pattern_decodings(pattern, True)
+    return max((one for one, other in zip(strict, loose, strict=True) if one == other), key=len, default="")
+
+
+def landscape(path: str) -> str:
+    strict, loose = _decodings(path)
+    return (f"{strict}/" if strict == loose else f"{strict}/ {loose}/").casefold()
 
 
 def surely_matches(pattern: str, path: str) -> bool:

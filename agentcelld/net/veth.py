@@ -7,21 +7,20 @@ answered. When a name no longer has an address, that address expires for new con
 
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from ipaddress import IPv4Address, IPv4Network
 
-import dns.exception
 import dns.message
 import dns.rcode
 import dns.rdatatype
-import dns.resolver
 import dns.rrset
 import trio
 
-from agentcelld.net import resolver
-from agentcelld.net.addresses import PRIVATE
-from agentcelld.net.connection import GateContext
+from agentcelld.net import queries
+from agentcelld.net.flow import GateContext
 from agentcelld.net.ruleset import Destination, Refusal, RuleSet, private_ranges
 from agentcelld.net.upstream import Unreachable
+from agentcelld.protocol.addresses import PRIVATE
 from agentcelld.protocol.errors import Error, Unsupported
 from agentcelld.protocol.helper import MOST_FILTERS, Filter
 from agentcelld.protocol.rules import Address, Endpoint, holds
@@ -31,12 +30,14 @@ _TTL = 1
 _REFRESH_EVERY = 5.0
 # How many seconds an address stays allowed after a lookup: for a name in the rules, and for one under a wildcard.
 _NAMED_SECONDS, _WILDCARD_SECONDS = 12.0, 60.0
-_MOST_PAIRS, _MOST_QUERIES = 256, 32
+_MOST_PAIRS = 256
 
 
 def check_enforceable(ruleset: RuleSet) -> None:
     if len(ruleset.egress) + len(ruleset.egress_deny) > _MOST_PAIRS:
         raise Unsupported(f"a veth takes {_MOST_PAIRS} rules", "Join them into ranges, or use net=gate.")
+    if any(rule.udp for rule in ruleset.egress_deny):
+        raise Unsupported("with net=veth, every rule holds for TCP and UDP alike", "Leave out `udp:`.")
     names = [rule for rule in ruleset.egress_deny if isinstance(rule.hosts, str) and rule.hosts != "*"]
     if names and any(_range_of(rule) for rule in ruleset.egress):
         message = f"with net=veth, {names[0]} cannot be denied by name while addresses are allowed"
@@ -51,8 +52,7 @@ class VethResolver:
         self._pairs: dict[tuple[str, IPv4Address], float] = {}  # with the time until which each passes
         self._installed: tuple[Filter, ...] | None = None
         self._lock = trio.Lock()
-        self._queries = trio.CapacityLimiter(_MOST_QUERIES)
-        self._pending = 0
+        self._slow = queries.SlowQueries()
 
     def name_at(self, address: Address) -> str | None:
         listed = (name for name, known in reversed(self._pairs) if known == address)
@@ -104,45 +104,22 @@ class VethResolver:
             del self._pairs[next(iter(self._pairs))]
         return found
 
-    def on_query(self, query: bytes, reply: Callable[[bytes], None], nursery: trio.Nursery) -> None:
-        async def answer() -> None:
-            try:
-                with suppress(dns.exception.DNSException, ValueError):
-                    reply(
-                        query[:2]
-                        + (await self._respond(query[2:])).to_wire(
-                            max_size=4096 if any(query[10:12]) else 512, prefer_truncation=True
-                        )[2:]
-                    )
-            finally:
-                self._pending -= 1
-
-        if self._pending < _MOST_QUERIES:
-            self._pending += 1
-            nursery.start_soon(answer)
-
-    async def _respond(self, question: bytes) -> dns.message.Message:
-        response = dns.message.make_response(resolver.parse(question), recursion_available=True)
-        name, asked = resolver.name_in(question), response.question[0]
+    def on_query(self, query: bytes, reply: queries.Reply, is_stream: bool, nursery: trio.Nursery) -> None:
         try:
-            if not name or not self._context.allows_name(name):
-                response.set_rcode(dns.rcode.NXDOMAIN)
-            elif asked.rdtype == dns.rdatatype.A:
-                if addresses := self._permitted(name, await self._look_up_and_allow(name)):
-                    await self.enforce()
-                    response.answer.append(dns.rrset.from_text_list(asked.name, _TTL, "IN", "A", addresses[:16]))
-            elif asked.rdtype != dns.rdatatype.AAAA:
-                found = await trio.to_thread.run_sync(
-                    dns.resolver.resolve, f"{name}.", asked.rdtype, abandon_on_cancel=True, limiter=self._queries
-                )
-                response.answer += found.response.answer
-        except (Unreachable, dns.resolver.NXDOMAIN):
-            response.set_rcode(dns.rcode.NXDOMAIN)
-        except dns.resolver.NoAnswer:
-            pass
-        except (Error, dns.exception.DNSException):
-            response.set_rcode(dns.rcode.SERVFAIL)
-        return response
+            name, _ = queries.subject_of(query[2:])
+        except ValueError:
+            return reply(None)
+        if not name or not self._context.allows_name(name):
+            return reply(query[:2] + queries.empty_response(query[2:], dns.rcode.NXDOMAIN).to_wire()[2:])
+        return self._slow.start(query, reply, is_stream, nursery, partial(self._fill, name))
+
+    async def _fill(self, name: str, response: dns.message.Message) -> None:
+        if (asked := response.question[0]).rdtype == dns.rdatatype.A:
+            if addresses := self._permitted(name, await self._look_up_and_allow(name)):
+                await self.enforce()
+                response.answer.append(dns.rrset.from_text_list(asked.name, _TTL, "IN", "A", addresses[:16]))
+        elif asked.rdtype != dns.rdatatype.AAAA:
+            await self._slow.forward(name, response)
 
     def _permitted(self, name: str, addresses: list[IPv4Address]) -> list[str]:
         ruleset, permitted, refusal = self._context.ruleset, [], None

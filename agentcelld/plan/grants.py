@@ -8,11 +8,11 @@ from typing import Literal
 from msgspec.structs import replace
 
 from agentcelld.common.paths import link_within, normalise, within
-from agentcelld.kernel.mount import mount_points
+from agentcelld.kernel.mount import MS_NODEV, MS_NOSUID, mount_points
 from agentcelld.plan.host import Host
-from agentcelld.plan.layout import Layout
+from agentcelld.plan.layout import Layout, is_scratch
 from agentcelld.plan.snapshot import HostSnapshot
-from agentcelld.plan.spec import HOME, MASKS, TRUST, Grant
+from agentcelld.plan.spec import MASKS, TRUST, Filesystem, Folder, Grant
 from agentcelld.protocol.errors import InvalidPolicy, Unsupported
 from agentcelld.protocol.policy import Mount, Policy, as_mount, check_path
 
@@ -33,17 +33,18 @@ def find_source(key: str, path: str, snapshot: HostSnapshot) -> tuple[str, int]:
 
 
 def requested_grants(policy: Policy, host: Host, snapshot: HostSnapshot) -> list[Grant]:
+    _check_folders(policy, snapshot)
     return [
         replace(grant, kind="overlay") if key == "overlay" or (key == "project" and policy.copies_project) else grant
         for key, path, dst in _places(policy)
-        if (grant := _grant(key, path, dst, host, snapshot))
+        if (grant := _grant(key, path, policy.in_cell(dst), host, snapshot))
     ]
 
 
 def _places(policy: Policy) -> Iterator[tuple[str, str, str]]:
     """Yield the policy key, the host path and the path in the cell of each grant."""
     if policy.workspace is not None:
-        yield "workspace", policy.workspace, HOME
+        yield "workspace", policy.workspace, policy.cell_home
     if policy.project is not None:
         yield "project", policy.project, os.path.realpath(policy.project)
     for key in ("ro", "rw"):
@@ -78,6 +79,11 @@ def _grant(key: str, path: str, dst: str, host: Host, snapshot: HostSnapshot) ->
     return Grant(normalise(dst), src, stat.S_ISDIR(mode), key in _WRITABLE, kind)
 
 
+def innermost_grant(source: str, grants: list[Grant]) -> Grant | None:
+    """Return the grant through which a cell has this real host path."""
+    return max((one for one in grants if within(source, one.src)), key=lambda one: len(one.src), default=None)
+
+
 def check_links(policy: Policy) -> None:
     """Refuse a path that leads out through a link in a writable grant.
 
@@ -101,11 +107,11 @@ def check_links(policy: Policy) -> None:
             )
 
 
-def add_grants(layout: Layout, grants: list[Grant]) -> None:
+def add_grants(layout: Layout, grants: list[Grant], home: str) -> None:
     placed: dict[str, Grant] = {}
     for grant in sorted(grants, key=lambda grant: grant.dst):
         grant = replace(grant, dst=layout.resolve(grant.dst))  # noqa: PLW2901
-        _check_destination(grant)
+        _check_destination(grant, home)
         if (other := placed.setdefault(grant.dst, grant)) != grant:
             raise InvalidPolicy(
                 f"two different grants, of {other.src} and {grant.src}, would both be at {grant.dst}",
@@ -115,8 +121,26 @@ def add_grants(layout: Layout, grants: list[Grant]) -> None:
     layout.add(*placed.values())
 
 
-def _check_destination(grant: Grant) -> None:
-    covers_home = grant.dst != HOME and within(HOME, grant.dst)
+def _check_folders(policy: Policy, snapshot: HostSnapshot) -> None:
+    for path in policy.dir:
+        if not stat.S_ISDIR(find_source("dir", path, snapshot)[1]):
+            raise InvalidPolicy(f"`dir`: {path} is not a folder", "Grant a file with `bind_ro`.")
+
+
+def add_folders(layout: Layout, policy: Policy) -> None:
+    """Make those of the `dir` folders that the cell lacks. Each is read-only, or a file saved there would be lost."""
+    for path in map(layout.resolve, sorted(policy.dir)):
+        holder = layout.holder(path)
+        if path in layout.nodes or path == "/" or not is_scratch(holder):
+            continue
+        if isinstance(holder, Filesystem) and not holder.read_only:
+            layout.add(Filesystem(path, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755", read_only=True))
+        else:
+            layout.add(Folder(path))
+
+
+def _check_destination(grant: Grant, home: str) -> None:
+    covers_home = grant.dst != home and within(home, grant.dst)
     if covers_home or grant.dst == "/dev" or any(within(grant.dst, top) for top in ("/proc", "/dev/pts", MASKS, TRUST)):
         remedy = "Show it at another path, with `ro`, `rw` or SRC:DST."
         raise InvalidPolicy(f"a grant at {grant.dst} would cover a part that the cell needs", remedy)

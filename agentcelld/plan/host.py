@@ -1,6 +1,7 @@
 """What a plan depends on besides its policy: the daemon's machine, and the caller's environment."""
 
 import os
+import re
 from dataclasses import dataclass
 
 from msgspec import Struct
@@ -8,6 +9,10 @@ from msgspec import Struct
 from agentcelld.common.paths import normalise
 from agentcelld.protocol.caller.keys import CALLER_VARIABLES
 from agentcelld.protocol.policy import Policy
+
+_MOST_FOLDERS = 256  # of one variable
+# WSL puts Windows' folders on PATH. They are slow to read, and their programs cannot run in a cell.
+_WINDOWS_DRIVE = re.compile("/mnt/[a-z]/" if "microsoft" in os.uname().release.lower() else "(?!)")
 
 
 class Host(Struct, frozen=True, cache_hash=True):
@@ -17,26 +22,29 @@ class Host(Struct, frozen=True, cache_hash=True):
     landlock_abi: int
     root: bool  # the daemon runs as root
     open_files: int  # the soft limit that commands get
-    memory: int
+    memory: int  # the machine's, or less in a container
     cpus: int
     controllers: frozenset[str]  # of the daemon's cgroup subtree, if it has one
+    machine_memory: int = 0
     installed: tuple[str, ...] = ()  # AgentCell's code and the daemon's audit file: read-only under every grant
     settings: tuple[str, ...] = ()  # its profiles: read-only, and made if missing so that no cell can
     private: tuple[str, ...] = ()  # its state: hidden, and made if missing
     sockets: tuple[str, ...] = ()  # hidden
+    can_supervise: bool = True  # Its cells can have a seccomp listener.
 
 
 @dataclass(frozen=True)
 class User:
-    """The caller, whose toolchains and git identity a cell borrows."""
+    """The caller, whose toolchains and git settings a cell borrows."""
 
     variables: dict[str, str]
+    cell_home: str
 
     @classmethod
     def of(cls, policy: Policy) -> "User":
         if policy.caller.env:
-            return cls(dict(policy.caller.env))
-        return cls({name: os.environ[name] for name in CALLER_VARIABLES if name in os.environ})
+            return cls(dict(policy.caller.env), policy.cell_home)
+        return cls({name: os.environ[name] for name in CALLER_VARIABLES if name in os.environ}, policy.cell_home)
 
     @property
     def home(self) -> str:
@@ -46,6 +54,11 @@ class User:
         """Return the folder that `variable` names, or else `default`, which is relative to the home folder."""
         chosen = self.variables.get(variable, "")
         return normalise(chosen if os.path.isabs(chosen) else os.path.join(self.home, default))
+
+    def folders(self, variable: str) -> list[str]:
+        """Return the folders to search of a list such as PATH."""
+        named = self.variables.get(variable, "").split(":")[:_MOST_FOLDERS]
+        return [normalise(path) for path in named if path.startswith("/") and not _WINDOWS_DRIVE.match(path)]
 
     def expand(self, path: str) -> str:
         return self.home + path[1:] if path.startswith("~/") else path

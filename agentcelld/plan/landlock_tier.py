@@ -7,17 +7,19 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from agentcelld.common.paths import within
+from agentcelld.common.paths import normalise, parents, rebase, within
 from agentcelld.kernel import landlock
 from agentcelld.kernel.landlock import FILE_RIGHTS, READ_DIR, READ_FILE, REFER, RESOLVE_UNIX
 from agentcelld.plan import system
 from agentcelld.plan.access import DEVICE, READ, WRITE
+from agentcelld.plan.etc_files import FOLDERS
+from agentcelld.plan.git.settings import add_git_without_mounts
+from agentcelld.plan.home import links_without_mounts
 from agentcelld.plan.host import Host
 from agentcelld.plan.layout import Layout
 from agentcelld.plan.limits import plan_limits
 from agentcelld.plan.network import plan_gateway
 from agentcelld.plan.plan import Plan, Sources, layers_of, set_id_bits
-from agentcelld.plan.repository import git_settings
 from agentcelld.plan.restrictions import Restriction, builtin_restrictions
 from agentcelld.plan.snapshot import HostSnapshot
 from agentcelld.plan.spec import (
@@ -43,6 +45,7 @@ from agentcelld.plan.unenforceable import (
     check_in_place,
     check_nesting,
     place_of_folders,
+    refusal,
 )
 from agentcelld.protocol.errors import Unsupported
 from agentcelld.protocol.policy import Policy
@@ -62,34 +65,41 @@ def plan_landlock_tier(policy: Policy, host: Host) -> Plan:
     check_in_place(policy, grants)
     copies = copies_of(grants, sources.project)
     layout = _system(policy, snapshot)
-    layout.add(*tools, *grants)
     user = _user(grants, bool(copies), snapshot) if host.root else None
+    layout.add(*(tool for tool in tools if not user or _can_reach(user, tool, snapshot)), *grants)
+    home = next((grant.src for grant in grants[:1] if policy.workspace), f"{PRIVATE}/home")
+    git, git_files = add_git_without_mounts(layout, policy, sources, home)
+    limits += builtin_restrictions(policy, host, git.grants, snapshot)
+    for closed in (grant for grant in git.grants if user and not _can_reach(user, grant, snapshot)):
+        del layout.nodes[closed.dst]
+    files = _with_callers_files(policy, [*_private_files(sources, copies), *git_files])
+    links = links_without_mounts(policy, sources.user, home, {step.dst for step in files})
     uid = user[0] if user else os.geteuid()
     writable = (PRIVATE, *copies.values(), *(one.src for one in grants if one.writable and one.kind == "files"))
     sockets = tuple(grant.src for grant in grants if grant.kind == "socket")
-    resources = plan_limits(policy, host, grants, [])
+    resources = plan_limits(policy, host, grants, (), copies.values())
     bits = set_id_bits([*grants, Grant("/", "/", True, True)], snapshot) if 0 in (user or ()) else 0
     spec = JailSpec(
         uid=uid,
         change_user=False,
         own_network=policy.network != "host",
         gateway=plan_gateway(policy),
-        root=tuple(_private_files(sources, copies)),
+        root=(*files, *links),
         mounts=tuple(grants),
         landlock=_rules(layout, writable, limits, snapshot, host.landlock_abi, policy.network != "host"),
-        filters=plan_filters(policy, host, bits, bool(resources.cpus), uid),
+        filters=plan_filters(policy, host, bits, resources.is_tied, uid),
         open_files=host.open_files,
         watch=resources.watch,
         idle_launchers=4,
-        supervision=plan_supervision(policy, grants),
+        supervision=plan_supervision(policy, host, grants),
         landlock_tier=LandlockTierSpec(
             PRIVATE, user, _shared_domain(sockets, host.landlock_abi), writable, sockets, host.landlock_abi >= 9
         ),
     )
-    home = next((grant.src for grant in grants[:1] if policy.workspace), f"{PRIVATE}/home")
     environment = _environment(policy, sources, layout, home, uid) | (
         {"AGENTCELL_MNT": f"{PRIVATE}/mnt"} if policy.overlay else {}
     )
+    environment = git.added_to(environment)
     start = copies.get(sources.project, sources.project) if sources.project else next(iter(copies.values()), home)
     layers = layers_of(spec, resources, policy)
     return Plan(spec, resources, layers, environment, start, sources.project, layout, grants, grants, [], (), snapshot)
@@ -103,7 +113,8 @@ def copies_of(grants: list[Grant], project: str | None) -> dict[str, str]:
 
 def _system(policy: Policy, snapshot: HostSnapshot) -> Layout:
     layout = Layout()
-    system.add_host_system(layout, snapshot)
+    for path in system.add_host_system(layout, snapshot).unchanged:
+        layout.add(System(path, os.path.realpath(path), os.path.isdir(path)))
     # Behind a gate, a name must not be found in the host's files, nor its resolver be asked.
     more = {"host": ("hosts", "resolv.conf"), "none": ("hosts",)}.get(policy.network, ())
     for path in [f"/etc/{name}" for name in _NAMES + more] + ["/sys/devices/system/cpu"]:
@@ -122,6 +133,14 @@ def _user(grants: list[Grant], has_copies: bool, snapshot: HostSnapshot) -> tupl
     return (0, 0) if has_copies else (found.st_uid, _group_of(found)) if found else (_NOBODY, _NOBODY)
 
 
+def _can_reach(user: tuple[int, int], tool: Grant, snapshot: HostSnapshot) -> bool:
+    """Whether this user may enter the folders that lead to a tool of root's. No rule can be made for it otherwise."""
+    return all(
+        found and found.st_mode & (0o100 if found.st_uid == user[0] else 0o010 if found.st_gid == user[1] else 0o001)
+        for found in map(snapshot.stat, [*parents(tool.src), *[tool.src] * tool.folder])
+    )
+
+
 def _group_of(grant: os.stat_result) -> int:
     """Return the primary group of the grant's owner. The grant's own group may be one that the owner is not in."""
     try:
@@ -132,14 +151,26 @@ def _group_of(grant: os.stat_result) -> int:
 
 def _private_files(sources: Sources, copies: dict[str, str]) -> Iterator[Step]:
     yield from (Folder(f"{PRIVATE}/{name}", 0o700) for name in ("home", "tmp", "shm", "trust", "cache", "mnt"))
-    settings = git_settings(
-        sources.user if sources.project else None, sources.repository.folder, False, sources.snapshot
-    )
-    yield File(f"{PRIVATE}/gitconfig", settings[0].content if settings else b"")
     names = {os.path.basename(copy): copy for src, copy in copies.items() if src != sources.project}
     if len(names) < len(copies.keys() - {sources.project}):
         raise Unsupported("two overlays have the same name, and the landlock tier can give neither another", USE_FULL)
     yield from (Link(f"{PRIVATE}/mnt/{name}", copy) for name, copy in names.items())
+
+
+def _with_callers_files(policy: Policy, steps: list[Step]) -> tuple[Step, ...]:
+    """Add the files that the client has made up. They can lie only in the cell's private home and caches."""
+    places = {CACHES_AT: f"{PRIVATE}/cache"} | ({} if policy.workspace else {policy.cell_home: f"{PRIVATE}/home"})
+    made = {step.dst: step for step in steps}
+    for given, content in policy.caller.files:
+        path = normalise(policy.in_cell(given))
+        if top := next((top for top in places if within(path, top)), None):
+            path = rebase(path, top, places[top])
+            for folder in reversed([one for one in parents(path) if within(one, places[top])]):
+                made.setdefault(folder, Folder(folder))
+            made.setdefault(path, File(path, content.encode()))
+        elif not within(path, policy.cell_home):
+            raise refusal(f"a made-up file at {path}", "a mount")
+    return tuple(made.values())
 
 
 def _environment(policy: Policy, sources: Sources, layout: Layout, home: str, uid: int) -> dict[str, str]:
@@ -154,7 +185,7 @@ def _environment(policy: Policy, sources: Sources, layout: Layout, home: str, ui
     }
     temporary = dict.fromkeys(["TMPDIR", "TMUX_TMPDIR"], f"{PRIVATE}/tmp")
     resolver = {"RES_OPTIONS": "use-vc"} if policy.has_rules else {}  # over TCP, since there is no UDP
-    return found | caches | temporary | resolver | {"GIT_CONFIG_SYSTEM": f"{PRIVATE}/gitconfig"}
+    return found | caches | temporary | resolver
 
 
 def _rules(
@@ -164,6 +195,7 @@ def _rules(
     devices = [path for name in _DEVICES if os.path.exists(path := os.path.realpath(f"/dev/{name}"))]
     hidden = [limit.src for limit in limits if limit.access in ("none", "blank")]
     hidden += ["/dev", os.path.join(place_of_folders(), FOLDER_PREFIX)]  # The second stands for every cell's folder.
+    hidden += [path for path in FOLDERS[1:] if path not in layout.nodes and os.path.isdir(path)]  # They are in /usr.
     for node in layout.nodes.values():
         if isinstance(node, Grant) and node.kind == "device":
             devices.append(node.src)

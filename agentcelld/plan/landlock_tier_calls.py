@@ -43,6 +43,7 @@ _PLAIN_FAMILIES = frozenset(b"T\x89\x8a\xff!IR$\xaa")
 _FILE_SYSTEM_FAMILIES = frozenset(b"fvXrnol\x83\x94\x97\xbc\xcd\xcf\xf5")
 _HARMLESS_IOCTLS = [
     0x2, 0x80086601, 0x80087601, 0x801C581F, 0xC020660B,  # reading the block size, flags, version and extents
+    0x80046601, 0x80047601,  # the flags and the version, for a 32-bit program
     0xC0686611, 0xC0606610,  # queries of /proc/PID/maps and pagemap
     0x40049409, 0x4020940D,  # cloning blocks, into a descriptor that is open for writing
 ]  # fmt: skip
@@ -119,11 +120,9 @@ def trapped_calls(cell: LandlockTierFacts, machine: str) -> dict[str, Verdict]:
     for name, at in _OPEN_FLAGS.items():
         verdicts[name] = If(at, ANY_BIT, os.O_RDWR, If(at, ANY_BIT, os.O_EXCL | os.O_NOFOLLOW | os.O_NOCTTY, NOTIFY))
     by_path = If(0, EQUALS, AT_FDCWD % 2**32, NOTIFY)
-    verdicts |= (
-        dict.fromkeys(["link", "unlink"], NOTIFY)
-        if machine == "x86_64"
-        else dict.fromkeys(["linkat", "unlinkat"], by_path)
-    )
+    verdicts |= dict.fromkeys(["link", "unlink"], NOTIFY)
+    if machine == "aarch64":  # It has those two only for 32-bit programs.
+        verdicts |= dict.fromkeys(["linkat", "unlinkat"], by_path)
     if cell.abi < 9:
         verdicts |= {"connect": NOTIFY, "socketpair": If(1, ANY_BIT, _DATAGRAM, NOTIFY)}
     if not cell.host_network:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import get_args
 
 from agentcelld.common.paths import normalise, parents, rebase
-from agentcelld.plan.spec import Cover, File, Filesystem, Folder, Grant, Link, Step, System
+from agentcelld.plan.spec import Cover, File, Filesystem, Folder, Grant, Link, Step, System, redacted_copy
 from agentcelld.protocol.errors import InvalidPolicy
 
 Mounted = System | Filesystem | Grant | Cover
@@ -55,20 +55,25 @@ class Layout:
         below = path.rstrip("/") + "/"
         taken = path in self.nodes or any(other.startswith(below) for other in self.nodes)
         behind_link = any(isinstance(self.nodes.get(parent), Link) for parent in parents(path))
-        return not taken and not behind_link and _is_scratch(self.holder(path))
+        return not taken and not behind_link and is_scratch(self.holder(path))
 
     def host_path(self, path: str) -> str | None:
-        """Return the host path that appears at `path`, if any does."""
-        node = self.nodes.get(path) or self.holder(path)
+        """Return the host path that appears at `path`, if any does, even as a redacted copy."""
+        node = self.nodes.get(path)
+        if not node or (type(node) is Cover and node.src == redacted_copy(path)):
+            node = self.holder(path)
         return rebase(path, node.dst, node.src) if isinstance(node, System | Grant) else None
 
-    def resolve(self, path: str) -> str:
-        """Follow symbolic links as the cell will see them. A mount's destination must contain none."""
+    def resolve(self, path: str, reads_host: bool = True) -> str:
+        """Follow symbolic links as the cell will see them. A mount's destination must contain none.
+
+        Without `reads_host`, only the links that the layout itself makes are followed.
+        """
         pending, here, followed = path.split("/")[::-1], "/", 0
         while pending:
             name = pending.pop()
             candidate = normalise(f"{here}/{name}") if name in ("", ".", "..") else f"{here.rstrip('/')}/{name}"
-            target = self._link_at(candidate)
+            target = self._link_at(candidate) if reads_host or candidate in self.nodes else None
             if target is None:
                 here = candidate
                 continue
@@ -95,12 +100,12 @@ class Layout:
             node, folder = self.nodes[path], path.rpartition("/")[0]
             if folder not in holders:
                 holder = self.holder(path)
-                holders[folder] = holder, _is_scratch(holder)
-                if _is_scratch(holder):
+                holders[folder] = holder, is_scratch(holder)
+                if is_scratch(holder):
                     (mounts if holder else root).extend(self._missing_parents(path, made))
-            holder, is_scratch = holders[folder]
-            kind, steps = type(node), mounts if holder else root
-            if not is_scratch:
+            holder, on_scratch = holders[folder]
+            kind, steps = type(node), mounts if type(holder) in _MOUNTED_LATE else root
+            if not on_scratch:
                 if holder and not (kind is Cover and isinstance(holder, Filesystem)):
                     self._check_mount_point(node, holder)
             elif kind in _MOUNTED:
@@ -135,6 +140,6 @@ def _is_folder(node: Mounted) -> bool:
     return isinstance(node, Filesystem) or node.folder
 
 
-def _is_scratch(holder: Mounted | None) -> bool:
+def is_scratch(holder: Mounted | None) -> bool:
     """Whether this mount, or the root if it is None, is a tmpfs of the cell's own, on which files can be made."""
     return holder is None or (isinstance(holder, Filesystem) and holder.kind == "tmpfs")

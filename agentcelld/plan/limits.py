@@ -3,13 +3,14 @@
 import math
 import os
 import stat
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
 
 from agentcelld.plan.host import Host
-from agentcelld.plan.spec import Grant, WatchdogLimits
+from agentcelld.plan.spec import ROOM_TO_CLEAN_UP, ChangesLimit, Filesystem, Grant, Step, WatchdogLimits
 from agentcelld.protocol.errors import Denied, InvalidPolicy, Unsupported
 from agentcelld.protocol.policy import Policy
 
@@ -25,8 +26,6 @@ GET_IO = (
     "As root, put the lines `[Service]` and `Delegate=cpu memory pids io` in "
     "/etc/systemd/system/user@.service.d/delegate.conf, run `systemctl daemon-reload`, and log in again."
 )
-_ROOM_TO_CLEAN_UP = 2**23
-_MOST_UNSEEN = 2**26
 _PERIOD = 100_000  # microseconds
 _OWN_IN_CGROUP = 2  # tasks: the first launcher, and pid 1 or the landlock tier's monitor
 _MOST_TASKS = 2**22 - _OWN_IN_CGROUP
@@ -36,12 +35,13 @@ _MOST_TASKS = 2**22 - _OWN_IN_CGROUP
 class Limits:
     memory: int
     cgroup: tuple[tuple[str, str], ...]  # (file, value); empty where there is no cgroup
-    cpus: int  # how many the cell is tied to; 0 for all
+    cpus: int  # how many its affinity has, which is how programs count them; 0 for all
+    is_tied: bool  # That affinity is what enforces the limit, so commands must not change it.
     watch: WatchdogLimits
 
     @property
     def layers(self) -> tuple[str, ...]:
-        by_monitor = self.watch.memory or self.watch.cpu or self.cpus
+        by_monitor = self.watch.kills or self.watch.cpu or self.is_tied
         return ("cgroup",) * bool(self.cgroup) + ("watchdog",) * bool(by_monitor)
 
 
@@ -52,36 +52,47 @@ def _memory(policy: Policy, host: Host) -> int:
     return memory
 
 
-def scratch_size(policy: Policy, host: Host) -> int:
-    """Return the size for a cell's tmpfs, which depends on its memory limit.
+def scratch_size(policy: Policy, host: Host) -> tuple[int, bool]:
+    """Return the size for a cell's scratch folders, and whether they share it.
 
-    With a cgroup it is a little below the limit. If files filled the cgroup, killing commands would free nothing, and
-    the kernel would kill pid 1 next. With the watchdog it is a little above, but still bounded, since commands that end
-    between two polls could otherwise add files for ever.
+    They do if memory is what bounds them. They leave a little of it, since killing commands frees no files.
     """
-    most = _memory(policy, host) + (-_ROOM_TO_CLEAN_UP if host.controllers else _MOST_UNSEEN)
-    return min(policy.size_of("tmp_size"), most)
+    most = _memory(policy, host) - ROOM_TO_CLEAN_UP
+    wanted = most if policy.tmp_size is None else policy.size_of("tmp_size")
+    return min(wanted, most), wanted >= most
 
 
-def plan_limits(policy: Policy, host: Host, grants: list[Grant], scratch: list[str]) -> Limits:
+def shows_memory(policy: Policy, host: Host) -> bool:
+    """Whether programs have to be told of the limit. By default it is more than any takes for its share."""
+    return policy.mem is not None or 2 * _memory(policy, host) < host.machine_memory
+
+
+def plan_limits(policy: Policy, host: Host, grants: list[Grant], mounts: Iterable[Step], cow: Iterable[str]) -> Limits:
+    """`cow` has the paths at which commands see the copy-on-write folders."""
     memory = _memory(policy, host)
     tasks = min(policy.pids, _MOST_TASKS)
     cpu = policy.cpu if policy.cpu is not None and policy.cpu < host.cpus else 0
     cgroup = _io_settings(policy, host, grants)
     if host.controllers:
         cgroup += [("memory.max", str(memory)), ("memory.swap.max", "0"), ("pids.max", str(tasks + _OWN_IN_CGROUP))]
-    if cpu and "cpu" in host.controllers:
+    is_tied = bool(cpu) and "cpu" not in host.controllers
+    if cpu and not is_tied:
         cgroup.append(("cpu.max", f"{round(cpu * _PERIOD)} {_PERIOD}"))
-        cpu = 0
+    scratch = [step for step in mounts if isinstance(step, Filesystem) and step.kind == "tmpfs" and not step.read_only]
+    changes_size = 0 if policy.changes_size is None else max(policy.size_of("changes_size"), 1)
+    changes = ChangesLimit(tuple(cow), changes_size, policy.nested)
     # Whole CPUs are exact by affinity alone. Only a fraction needs processes to be stopped and started.
     watch = WatchdogLimits(
-        memory=0 if host.controllers else memory,
+        memory=memory,
+        kills=not host.controllers,
         tasks=0 if host.controllers else tasks,
-        cpu=0 if cpu == int(cpu) else cpu,
+        cpu=cpu if is_tied and cpu != int(cpu) else 0,
         cpus=math.ceil(cpu) or host.cpus,
-        scratch=tuple(scratch),
+        scratch=tuple({step.shared or step.dst: step for step in scratch}.values()),
+        changes=changes if changes.folders else None,
+        shows_memory=shows_memory(policy, host),
     )
-    return Limits(memory, tuple(cgroup), math.ceil(cpu), watch)
+    return Limits(memory, tuple(cgroup), math.ceil(cpu), is_tied, watch)
 
 
 def lower_limits(policy: Policy, requested: dict[str, Any], old: Limits, host: Host, grants: list[Grant]) -> Limits:
@@ -97,10 +108,11 @@ def lower_limits(policy: Policy, requested: dict[str, Any], old: Limits, host: H
             raise Denied(
                 f"`{key}`: {requested[key]} would widen the cell", "Give less than it has, or start a new cell."
             )
-    limits, cpu = plan_limits(new, host, grants, list(old.watch.scratch)), old.watch.cpu
-    if limits.cpus and new.cpu and new.cpu < old.watch.cpus:
+    limits, cpu = plan_limits(new, host, grants, (), ()), old.watch.cpu
+    if limits.is_tied and new.cpu and new.cpu < old.watch.cpus:
         cpu = new.cpu
-    return Limits(limits.memory, limits.cgroup, old.cpus, replace(limits.watch, cpu=cpu, cpus=old.watch.cpus))
+    watch = replace(old.watch, memory=limits.memory, tasks=limits.watch.tasks, cpu=cpu)
+    return Limits(limits.memory, limits.cgroup, old.cpus, old.is_tied, watch)
 
 
 def _amount(policy: Policy, key: str, host: Host) -> float:

@@ -9,11 +9,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from agentcelld.plan import toolchains
+from agentcelld.plan.etc_copy import EtcCopy
 from agentcelld.plan.grants import check_links, check_overlays, requested_grants
 from agentcelld.plan.host import Host, User
 from agentcelld.plan.layout import Layout
 from agentcelld.plan.limits import GET_CGROUP, Limits
-from agentcelld.plan.repository import Repository, find_repository
+from agentcelld.plan.repository import find_repository
 from agentcelld.plan.restrictions import WatchedMount
 from agentcelld.plan.snapshot import HostSnapshot
 from agentcelld.plan.spec import Grant, JailSpec
@@ -49,6 +50,8 @@ class Plan:
     watched_mounts: list[WatchedMount]
     denied: tuple[str, ...]
     snapshot: HostSnapshot
+    etc_copy: EtcCopy | None = None
+    surroundings: Grant | None = None  # the work tree of which the project is a subfolder
     path_layer_cache: dict[str, Any] = field(default_factory=dict)  # answers that its cells share
 
     @property
@@ -69,7 +72,7 @@ class Sources:
         self.requested = requested = requested_grants(policy, host, snapshot)
         check_links(policy)
         self.project = project = None if policy.project is None else os.path.realpath(policy.project)
-        self.repository = found = find_repository(project, snapshot) if project else Repository()
+        self.repository = found = find_repository(policy, host, requested, snapshot)
         if policy.copies_project:
             # A copy of a linked worktree still names the real git folder.
             kind = {"writable": False} if policy.is_landlock_tier else {"kind": "overlay"}
@@ -77,8 +80,7 @@ class Sources:
         more = [grant for grant in self.repository.grants if all(grant.dst != own.dst for own in requested)]
         self.granted = requested + more
         check_overlays(self.granted, host, mounted=not policy.is_landlock_tier)
-        shown = policy.shows_toolchains
-        self.tools = toolchains.find_tools(self.user, project, self.granted, snapshot) if shown else toolchains.Tools()
+        self.tools = toolchains.find_tools(policy, project, self.granted, found.surroundings, snapshot)
 
     @cached_property
     def user(self) -> User:
@@ -88,7 +90,7 @@ class Sources:
         if policy.shows_toolchains:
             path = toolchains.search_path(self.user, self.tools, path, self.granted)
         basic = {"HOME": home, "PATH": path, "USER": name, "LANG": "C.UTF-8", "TERM": "dumb", "SHELL": shell}
-        return basic | self.tools.environment
+        return basic | self.tools.environment | dict(policy.caller.variables)
 
 
 def set_id_bits(grants: list[Grant], snapshot: HostSnapshot) -> int:
@@ -106,10 +108,12 @@ def set_id_bits(grants: list[Grant], snapshot: HostSnapshot) -> int:
 def layers_of(spec: JailSpec, limits: Limits, policy: Policy) -> tuple[str, ...]:
     """Return the names of the cell's layers, or raise if one that the policy requires is missing."""
     layers = (
-        ("namespaces",) * (not spec.landlock_tier) + ("landlock",) * bool(spec.landlock) + ("seccomp", *limits.layers)
+        ("namespaces",) * (not spec.landlock_tier)
+        + ("landlock",) * bool(spec.landlock and not spec.nested)
+        + ("seccomp", *limits.layers)
     )
     layers += (policy.network,) if spec.gateway else ()
-    layers += ("supervisor",) if spec.supervision else ()
+    layers += ("supervisor",) if spec.supervision and spec.supervision.is_layer else ()
     for layer in set(policy.require) - {"audit", "lsm"}:  # The root helper adds those when the cell is handed out.
         if layer not in layers or (layer == "cgroup" and "watchdog" in layers):
             raise Unsupported(f"the {layer} layer is required, and is not available", _LAYER_REMEDIES[layer])

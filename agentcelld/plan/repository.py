@@ -1,52 +1,109 @@
-"""A project's git repository: where its data is, and the git settings that the cell gets.
+"""A project's git repository: where its data is, and which grants that takes.
 
-A linked worktree or a submodule keeps its git data outside the project, so that folder is granted too. Of the user's
-git config, only the name and the address are copied, since the rest may hold credentials or commands.
+A linked worktree or a submodule keeps its git data outside the project, so that folder is granted too. If the project
+is a subfolder of its repository, so is the rest of the work tree, read-only and with only its tracked files readable.
 """
 
-import fnmatch
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 
-from agentcelld.common.paths import within
-from agentcelld.git import config
+from agentcelld.common.paths import parents, within
+from agentcelld.git.folders import configured_work_tree
+from agentcelld.git.ignore import Matcher, parse_file
 from agentcelld.git.obeyed_paths import MOST_FOLDERS
-from agentcelld.plan.host import User
+from agentcelld.plan.host import Host, User
 from agentcelld.plan.snapshot import HostSnapshot
-from agentcelld.plan.spec import File, Grant
-from agentcelld.protocol.caller.gitfiles import pointer
-
-# This file is written when the cell is handed out, and lists the files that `hide` matched.
-EXCLUDES = "/run/hidden.gitignore"
-
-_DEEPEST_INCLUDE = 10
+from agentcelld.plan.spec import Grant
+from agentcelld.protocol.caller.gitfiles import is_git_folder, pointer
+from agentcelld.protocol.policy import Policy
 
 
 @dataclass
 class Repository:
-    """Where a project's git data is. All fields are empty if the project is not a repository."""
+    """Where a project's git data is. All fields are empty if the project is in no repository."""
 
+    top: str | None = None  # of the work tree
     folder: str | None = None  # git's own, as `includeIf "gitdir:"` matches it
+    common: str | None = None  # the one with the config and the objects, if it is known to belong to this work tree
     grants: list[Grant] = field(default_factory=list)
     pinned: list[str] = field(default_factory=list)  # its `.git` and git folders
     other_worktrees: list[str] = field(default_factory=list)
+    surroundings: Grant | None = None  # the whole work tree, if the project is only a part of it
+    named: str = ""  # the project as the policy spells it
 
 
-def find_repository(project: str, snapshot: HostSnapshot) -> Repository:
-    dot_git = f"{project}/.git"
+def find_repository(policy: Policy, host: Host, requested: list[Grant], snapshot: HostSnapshot) -> Repository:
+    if policy.project is None:
+        return Repository()
+    project = os.path.realpath(policy.project)
+    can_hide = host.can_supervise and not policy.is_landlock_tier
+    if snapshot.stat(f"{project}/.git") or not can_hide:
+        repository = _repository_at(project, snapshot)
+    else:
+        repository = _repository_around(project, User.of(policy), requested, snapshot)
+    repository.named = policy.project
+    return repository
+
+
+def _repository_at(top: str, snapshot: HostSnapshot) -> Repository:
+    dot_git = f"{top}/.git"
     if snapshot.stat(dot_git) is None or os.path.islink(dot_git):
         return Repository()
     if os.path.isdir(dot_git):
-        return Repository(dot_git, [], [dot_git], _worktrees(dot_git, snapshot))
-    repository = Repository(pointer(snapshot.read(dot_git, 4096), project, b"gitdir:"), [], [dot_git])
-    if repository.folder and (verified := _shared_folder(repository.folder, project, snapshot)):
-        if not within(verified, project):
+        return Repository(top, dot_git, dot_git, [], [dot_git], _worktrees(dot_git, snapshot))
+    repository = Repository(top, pointer(snapshot.read(dot_git, 4096), top, b"gitdir:"), pinned=[dot_git])
+    if repository.folder and (verified := _shared_folder(repository.folder, top, snapshot)):
+        if not within(verified, top):
             repository.grants.append(Grant(verified, verified, folder=True, writable=True))
+        repository.common = verified
         repository.pinned += {verified, repository.folder}
         repository.other_worktrees = _worktrees(verified, snapshot)
     return repository
+
+
+def _repository_around(project: str, user: User, requested: list[Grant], snapshot: HostSnapshot) -> Repository:
+    """Find the repository of which the project is a part, and grant what the policy does not."""
+    top = _top_above(project, user, snapshot)
+    if not top or is_git_folder(project) or _is_ignored(project, top, snapshot):
+        return Repository()
+    repository = _repository_at(top, snapshot)
+    if not repository.common:
+        return Repository()
+    if any(within(top, grant.dst) for grant in requested):  # The policy says how that is shown.
+        repository.grants = []
+        return repository
+    if within(repository.common, top):
+        repository.grants.append(Grant(repository.common, repository.common, folder=True, writable=True))
+    repository.surroundings = Grant(top, top, folder=True, writable=False)
+    return repository
+
+
+def _top_above(project: str, user: User, snapshot: HostSnapshot) -> str | None:
+    """Look upwards as git does. A home that is kept in git is not taken for the repository of all that is in it."""
+    ceilings = filter(os.path.isabs, user.variables.get("GIT_CEILING_DIRECTORIES", "").split(":"))
+    limits = [snapshot.real_path(user.home), user.cell_home, *map(snapshot.real_path, ceilings)]
+    own = snapshot.stat(project)
+    for top in parents(project) if own and ".git" not in project.split("/") else ():
+        if any(within(limit, top) for limit in limits):
+            return None
+        if dot_git := snapshot.stat(f"{top}/.git"):
+            found = snapshot.stat(top)
+            is_same = own and found and found.st_dev == own.st_dev and dot_git.st_uid == found.st_uid == own.st_uid
+            return top if is_same else None
+    return None
+
+
+def _is_ignored(project: str, top: str, snapshot: HostSnapshot) -> bool:
+    """Whether the repository ignores the project, which then only happens to lie in it."""
+    rules: list[tuple[str, Matcher]] = []
+    folder = top
+    for name in project[len(top) + 1 :].split("/"):
+        rules.insert(0, (folder, Matcher(parse_file(snapshot.read(f"{folder}/.gitignore") or b""))))
+        folder = f"{folder}/{name}"
+        verdicts = (matcher.verdict(folder[len(start) + 1 :], True) for start, matcher in rules)
+        if next((verdict for verdict in verdicts if verdict is not None), False):
+            return True
+    return False
 
 
 def _worktrees(common: str, snapshot: HostSnapshot) -> list[str]:
@@ -67,9 +124,7 @@ def _shared_folder(folder: str, project: str, snapshot: HostSnapshot) -> str | N
         answer = pointer(snapshot.read(f"{folder}/gitdir", 4096), folder)
         return common if answer == f"{project}/.git" else None
     if "/modules/" in folder and not within(project, folder) and _is_git_folder(folder, project):  # a submodule's
-        for section, _, key, value in config.entries(snapshot.read(f"{folder}/config")):
-            if (section, key) == ("core", "worktree") and pointer(os.fsencode(value), folder) == project:
-                return folder
+        return folder if configured_work_tree(folder, snapshot.read) == project else None
     return None
 
 
@@ -77,54 +132,3 @@ def _is_git_folder(folder: str, project: str) -> bool:
     if within(project, folder) and (not folder.endswith(".git") or os.path.lexists(f"{folder}/.git")):
         return False  # A cell with a wider grant may have made a parent of the project look like a git folder.
     return all(os.path.exists(f"{folder}/{name}") for name in ("HEAD", "objects", "refs", "config"))
-
-
-def git_settings(user: User | None, git_folder: str | None, hides: bool, snapshot: HostSnapshot) -> list[File]:
-    """Return the cell's /etc/gitconfig, if it needs one."""
-    lines = [f"\t{key} = {_quote(value)}\n" for key, value in _identity(user, git_folder, snapshot).items()]
-    content = "".join(["[user]\n", *lines] if lines else []) + (
-        f"[core]\n\texcludesFile = {EXCLUDES}\n" if hides else ""
-    )
-    return [File("/etc/gitconfig", content.encode())] if content else []
-
-
-def _identity(user: User | None, git_folder: str | None, snapshot: HostSnapshot) -> dict[str, str]:
-    if user is None:
-        return {}
-    own = [user.folder("XDG_CONFIG_HOME", ".config") + "/git/config", f"{user.home}/.gitconfig"]
-    found: dict[str, str] = {}
-    for path in ["/etc/gitconfig", *([chosen] if (chosen := user.variables.get("GIT_CONFIG_GLOBAL")) else own)]:
-        found.update(_user_entries(path, user, git_folder, snapshot, 0))
-    return found
-
-
-def _user_entries(
-    path: str, user: User, git: str | None, snapshot: HostSnapshot, depth: int
-) -> Iterator[tuple[str, str]]:
-    for section, condition, key, value in _identity_entries(snapshot.read(path)):
-        if (section, condition) == ("user", "") and key in ("name", "email"):
-            yield key, value
-        elif key == "path" and depth < _DEEPEST_INCLUDE:
-            here = os.path.dirname(path)
-            if section == "include" or (section == "includeif" and _applies(condition, here, user, git)):
-                yield from _user_entries(os.path.join(here, user.expand(value)), user, git, snapshot, depth + 1)
-
-
-@lru_cache(maxsize=16)
-def _identity_entries(content: bytes | None) -> list[config.Setting]:
-    """Parse a config file, and keep only the entries that can affect the user's name and address."""
-    return [entry for entry in config.entries(content) if entry[0] in ("user", "include", "includeif")]
-
-
-def _applies(condition: str, here: str, user: User, git_folder: str | None) -> bool:
-    kind, _, pattern = condition.partition(":")
-    if kind not in ("gitdir", "gitdir/i") or git_folder is None:
-        return False
-    pattern = here + pattern[1:] if pattern.startswith("./") else user.expand(pattern)
-    pattern = ("" if pattern.startswith("/") else "*/") + pattern + ("*" if pattern.endswith("/") else "")
-    fold = str.lower if kind == "gitdir/i" else str
-    return fnmatch.fnmatchcase(fold(git_folder), fold(pattern))
-
-
-def _quote(value: str) -> str:
-    return '"' + value.replace("\\", "\\\\").replace('"', '\\"').replace("\n", " ") + '"'

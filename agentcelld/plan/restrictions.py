@@ -15,7 +15,8 @@ from agentcelld.common.paths import parents, rebase, within
 from agentcelld.plan.host import Host
 from agentcelld.plan.layout import Layout
 from agentcelld.plan.snapshot import HostSnapshot
-from agentcelld.plan.spec import BLANK_FILE, CLOSED_FILE, CLOSED_FOLDER, Cover, Grant
+from agentcelld.plan.spec import BLANK_FILE, CLOSED_FILE, CLOSED_FOLDER, Cover, File, Grant, redacted_copy
+from agentcelld.protocol.caller.places import is_agent_state
 from agentcelld.protocol.errors import Denied
 from agentcelld.protocol.policy import Policy
 
@@ -32,6 +33,7 @@ class Restriction:
 
     src: str
     access: Access | Literal["write"]
+    text: str = ""  # what a "blank" file shows, if not nothing
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ def apply_restrictions(layout: Layout, restrictions: list[Restriction], snapshot
     watched = []
     for outer, dst, restriction in sorted(places, key=lambda place: (place[1], -STRICTNESS.index(place[2].access))):
         holder = layout.holder(dst)
-        if not isinstance(holder, Grant) or layout.host_path(dst) != restriction.src:
+        is_covered = isinstance(layout.nodes.get(dst), Cover)
+        if not isinstance(holder, Grant) or is_covered or layout.host_path(dst) != restriction.src:
             continue
         if holder.kind == "overlay" and restriction.access in ("write", "pin"):
             continue  # Either would mount the real folder. An overlay's folder cannot move with a mount in it.
@@ -71,15 +74,18 @@ def apply_restrictions(layout: Layout, restrictions: list[Restriction], snapshot
             watched.append(WatchedMount(outer, dst, restriction.access))
         if (found := snapshot.stat(restriction.src, "birth")) is None:
             continue
-        _mount(layout, dst, restriction, holder, stat.S_ISDIR(found.st_mode))
+        _mount(layout, dst, restriction, holder, found.st_mode)
         if holder.writable and holder.kind != "overlay" and restriction.access != "write":
             watched += _pin_parents(layout, dst, outer, holder, snapshot)
     return watched
 
 
-def _mount(layout: Layout, dst: str, restriction: Restriction, holder: Grant, folder: bool) -> None:
+def _mount(layout: Layout, dst: str, restriction: Restriction, holder: Grant, mode: int) -> None:
+    folder = stat.S_ISDIR(mode)
     if restriction.access in ("blank", "none"):
         mask = CLOSED_FOLDER if folder else BLANK_FILE if restriction.access == "blank" else CLOSED_FILE
+        if restriction.text and not folder:
+            layout.add(File(mask := redacted_copy(dst), restriction.text.encode(), 0o444 | mode & 0o111))
         layout.replace(Cover(dst, mask, folder))
     elif dst not in layout.nodes and holder.writable != (restriction.access == "write"):
         layout.add(Grant(dst, restriction.src, folder, writable=restriction.access != "read"))
@@ -109,9 +115,13 @@ def builtin_restrictions(policy: Policy, host: Host, grants: list[Grant], snapsh
     kept = host.installed + host.settings + policy.caller.profiles + policy.audit_files
     restrictions = [Restriction(snapshot.real_path(path), "read") for path in kept]
     restrictions += [Restriction(snapshot.real_path(path), "none") for path in hidden]
-    restrictions += [Restriction(snapshot.real_path(path), "blank") for path in policy.caller.secret_files]
+    secret_files, texts = map(snapshot.real_path, policy.caller.secret_files), dict(policy.caller.redacted)
+    restrictions += [Restriction(path, "blank", texts.get(path, "")) for path in secret_files]
+    private = [snapshot.real_path(path) for path in host.private]
     for grant in grants:
         for restriction in restrictions:
+            if restriction.src in private and is_agent_state(grant.src):
+                continue
             if within(grant.src, restriction.src) and (grant.writable or restriction.access != "read"):
                 what = "hidden from" if restriction.access != "read" else "a part of AgentCell, and read-only in"
                 raise Denied(f"{restriction.src} is {what} every cell", f"Grant a copy in place of {grant.src}.")

@@ -9,8 +9,10 @@ parent folder, and changes made through a network file system.
 import errno
 import os
 import time
+from collections.abc import Callable
+from functools import cached_property
 from itertools import repeat
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import Literal
 
 from agentcelld.kernel.files import birth_time
@@ -25,6 +27,7 @@ _FIELDS = ("st_dev", "st_ino", "st_mode", "st_uid", "st_gid")
 _identity_of = attrgetter(*_FIELDS)
 _content_of = attrgetter(*_FIELDS, "st_size", "st_ctime_ns")
 _COARSEST_TIMESTAMP_NS = 10**9
+_DETAILS_SECONDS = 1.0
 _LONGEST_MEMOISED = 256  # characters of a path, which bounds the recursion in `real_path`
 
 
@@ -35,6 +38,7 @@ class HostSnapshot:
         self._identities: dict[bytes, tuple[int, ...]] = {}
         self._contents: dict[bytes, tuple[int, ...]] = {}
         self._births: dict[bytes, int] = {}
+        self.conditions: list[Callable[[], bool]] = []  # that have to stay true, besides what was seen
         self._real_paths = {"": ""}
         self._began_ns = time.time_ns()
         self._ran_short = False
@@ -81,9 +85,30 @@ class HostSnapshot:
             self._real_paths[path] = real = real if is_plain and not os.path.islink(real) else os.path.realpath(real)
         return real
 
+    @cached_property
+    def details(self) -> "HostSnapshot":
+        """A snapshot for paths that are too many to check for every cell. They are checked at most once a second."""
+        details, checked_at = HostSnapshot(), time.monotonic()
+
+        def held_lately() -> bool:
+            nonlocal checked_at
+            if (now := time.monotonic()) - checked_at >= _DETAILS_SECONDS:
+                if not details.still_holds():
+                    return False
+                checked_at = now
+            return True
+
+        self.conditions.append(held_lately)
+        return details
+
+    def expire_in(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        self.conditions.append(lambda: time.monotonic() < deadline)
+
     def include(self, other: "HostSnapshot") -> None:
         """Depend also on all that `other` has seen."""
         self._absent |= other._absent
+        self.conditions += other.conditions
         self._identities = other._identities | self._identities
         self._contents = other._contents | self._contents
         self._births = other._births | self._births
@@ -105,6 +130,7 @@ class HostSnapshot:
                 and [*map(_identity_of, map(os.stat, self._identities))] == [*self._identities.values()]
                 and [*map(_content_of, map(os.stat, self._contents))] == [*self._contents.values()]
                 and [*map(birth_time, map(os.fsdecode, self._births))] == [*self._births.values()]
+                and all(map(call, self.conditions))
             )
         except OSError:
             return False

@@ -8,18 +8,33 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
-HOME = "/home/agent"
 MASKS = "/dev/.masks"  # empty things on the read-only root, to mount over what must not be seen
 CLOSED_FOLDER, CLOSED_FILE, BLANK_FILE = f"{MASKS}/folder", f"{MASKS}/file", f"{MASKS}/blank"
 STAND_INS = f"{MASKS}/stand-ins"
+GENERATED = f"{MASKS}/generated"  # files that are mounted over others, as in the copy of /etc
 CACHE_LAYERS = "/var/cache/.layers"
+GIT_FILES = "/run/git"  # what is made for git: its system settings, public keys and the like
+GIT_EXCLUDES = f"{GIT_FILES}/ignore"  # the user's own rules, to which hidden files are added at hand-out
 TRUST = "/dev/.trust"  # where a cell with a gate finds the certificates to trust
+JAVA_STORE = ".cacerts-"  # in that folder, with a number after it
 
 # In the landlock tier these stand for folders that are made for each cell: its own, and its changeset's.
 PRIVATE, COPIES = "/proc/agentcell-private", "/proc/agentcell-copies"
 MONITOR_PID = 0x3FFF_FFF1  # In a filter, this stands for the pid of the cell's monitor.
 
+UNTRAPPED_SEND = 0x400  # MSG_SYN, which the kernel ignores. It marks a launcher's messages, as in native/init/init.h.
+
+AIMED_AT_A_PID = (
+    "kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "prlimit64", "sched_setaffinity",
+    "sched_setparam", "sched_setscheduler", "sched_setattr", "migrate_pages", "move_pages",
+)  # fmt: skip
+
+# Denied calls that programs try as a matter of course, and do without.
+PROBED_CALLS = frozenset({"name_to_handle_at", "kcmp", "request_key", "listns"})
+
 OWN_TASKS = 4  # in a slot's user namespace: the monitor's two threads, pid 1 and the first launcher
+
+ROOM_TO_CLEAN_UP = 2**23  # bytes of memory that files leave to processes, which is enough for `rm`
 
 # A folder that is being copied up has a temporary name with this prefix, and its real name in this attribute.
 COPY_UP_PREFIX, COPIED_UP_FROM = ".agentcell-moving-", "user.agentcell.from"
@@ -29,10 +44,13 @@ PLACEHOLDER = "/proc/agentcell/held-back-in-"
 
 NAMED_RANGE = "198.18.0.0/15"  # each name that a cell looks up gets an address here
 RESOLVER, PROXY, CATCHER_PORT = ("127.0.0.53", 53), ("127.0.0.1", 1023), 1022
+FIRST_UDP_CATCHER = 1021  # Each allowed UDP port is redirected to a port of its own, from this one down.
 
-# The sockets of a gateway. `redirected` and `direct` catch connections, with and without NAT.
-# A cell with no network namespace has its connections `passed`.
-Opening = Literal["resolver", "proxy", "loopback", "redirected", "direct", "refusals", "passed"]
+# The sockets of a gateway. `redirected` and `direct` catch connections, with and without NAT, and the last two catch
+# datagrams. A cell with no network namespace has its connections `passed`.
+Opening = Literal[
+    "resolver", "proxy", "loopback", "redirected", "direct", "refusals", "passed", "redirected_udp", "direct_udp"
+]
 
 
 class Role:
@@ -61,7 +79,7 @@ class Link(Node, frozen=True):
 class System(Node, frozen=True):
     """A part of the host that every cell sees, read-only, with an ordinary user's rights."""
 
-    src: str
+    src: str  # In a JailSpec, a relative one is in the copy of /etc, which only the daemon may be able to reach.
     folder: bool
 
 
@@ -69,6 +87,10 @@ class Filesystem(Node, frozen=True):
     kind: str
     flags: int
     options: str = ""
+    mode: int = 0  # This and the rest are for a tmpfs.
+    size: int = 0
+    shared: bool = False  # It is a folder on one tmpfs with the others that are, and `size` is for them all.
+    read_only: bool = False  # once all that is on it has been made
 
 
 class Grant(Node, frozen=True):
@@ -79,6 +101,7 @@ class Grant(Node, frozen=True):
     writable: bool
     # A cache takes writes into memory, and an overlay into the first of the layers that come just before it.
     kind: Literal["files", "device", "socket", "cache", "overlay", "layer"] = "files"
+    overlaid: bool = False  # It is shown through a read-only overlay, in which the host's sockets are dead.
 
 
 class Cover(Node, frozen=True):
@@ -86,6 +109,7 @@ class Cover(Node, frozen=True):
 
     src: str
     folder: bool
+    is_link: bool = False  # `src` is a link, which is itself mounted
 
 
 Step = Folder | File | Link | System | Filesystem | Grant | Cover
@@ -104,12 +128,15 @@ class Filters(Struct, frozen=True):
     base: bytes
     launcher: bytes  # denies what starting a launcher needs. It is part of `notify` where there is one.
     notify: bytes  # the calls that wait for the supervisor
-    command: bytes  # `deny_syscall`, which a launcher could not work under
+    command: bytes  # what a launcher could not work under, such as `deny_syscall`
     is_default: bool = True  # no call that is denied by default is allowed, or can be asked for
     tripping: frozenset[str] = frozenset()  # the calls that are trapped because they are denied
     askable: frozenset[str] = frozenset()  # those of them that a yes lets through
     early: bool = False  # nothing that a launcher does is trapped, so it can load that filter for all its commands
     hiding: bytes = b""  # takes the place of `notify` if the cell is given its first `hide` while it runs
+    assisted: frozenset[str] = frozenset()  # the denied calls of which some forms are trapped in every cell
+    stands_by: bool = False  # There is no `notify`, and `base` traps those.
+    kills: bool = False  # a denied call kills its process, as with on_trip=kill
 
 
 class Root(Struct, frozen=True):
@@ -131,22 +158,41 @@ class PathLayer(Struct, frozen=True):
     nests: bool  # a command may have a root or a mount namespace of its own
 
 
+class SocketGuard(Struct, frozen=True):
+    """The supervisor closes each unix socket on a read-only mount, except those that are `granted`."""
+
+    granted: tuple[str, ...]
+    abstract: bool  # It closes the host's abstract ones too.
+    nests: bool  # as in PathLayer
+
+
 class Supervision(Struct, frozen=True):
     decide: tuple[str, ...]
     audit: tuple[str, ...]
-    kills: bool  # a denied call kills its process, as with on_trip=kill
     overlays: tuple[str, ...]
     paths: PathLayer | None = None
+    is_layer: bool = True  # If not, it protects nothing, and only answers `sysinfo` with the cell's memory.
+    sockets: SocketGuard | None = None
+    explains: bool = False  # Every call on a path, and every `connect`, is trapped and looked at.
+
+
+class ChangesLimit(Struct, frozen=True):
+    folders: tuple[str, ...]  # the copy-on-write ones, as commands see them
+    size: int  # 0: no more than stays free on their disk
+    has_aliases: bool = False  # A command can mount them anywhere, so a path does not tell what is in them.
 
 
 class WatchdogLimits(Struct, frozen=True):
-    """The limits that the monitor enforces itself. Zero means that there is none, or that a cgroup enforces it."""
+    """The limits that the monitor watches. Zero tasks or CPUs means that there is no limit, or that a cgroup has it."""
 
     memory: int
+    kills: bool  # for memory, since no cgroup does
     tasks: int
     cpu: float
     cpus: int  # how many the cell can run on
-    scratch: tuple[str, ...]  # its tmpfs mounts
+    scratch: tuple[Filesystem, ...] = ()  # one mount of each of its tmpfs
+    changes: ChangesLimit | None = None
+    shows_memory: bool = False  # Programs are told of the limit in place of the machine's memory.
 
 
 class Gateway(Struct, frozen=True):
@@ -155,6 +201,8 @@ class Gateway(Struct, frozen=True):
     ports: tuple[int, ...]  # 0: all
     networks: tuple[tuple[bytes, int], ...]
     loopback: tuple[tuple[str, int], ...]  # ports of the cell's loopback that stand for the host's
+    udp_ports: tuple[int, ...] = ()
+    udp_loopback: tuple[tuple[str, int], ...] = ()
 
 
 class LandlockTierSpec(Struct, frozen=True):
@@ -183,6 +231,8 @@ class JailSpec(Struct, frozen=True):
     supervision: Supervision | None
     landlock_tier: LandlockTierSpec | None = None
     durable: bool = True  # what is written to its overlays has to reach the disk
+    nested: bool = False  # commands may make namespaces and mounts
+    java_stores: tuple[str, ...] = ()  # the host's paths of the stores that its mounts redirect, in their order
 
     @property
     def path_layer(self) -> PathLayer | None:
@@ -212,8 +262,9 @@ class Mask(Struct, array_like=True):
 class MaskRequest(Struct):
     uid: int | None  # whom to become, if the daemon is root
     masks: list[Mask]
-    files: dict[str, bytes]  # to write on the cell's own tmpfs, before any command has run
+    files: dict[str, bytes]  # to add to files on the cell's own tmpfs, before any command has run
     again: bool  # leave alone what is still mounted
+    nested: bool = False
 
 
 class HeldMount(Struct, array_like=True):
@@ -231,6 +282,7 @@ class HeldMountsRequest(Struct):
     uid: int | None  # whom to become, if the daemon is root
     changeset: Grant
     mounts: list[HeldMount]
+    nested: bool = False
 
 
 class Build(Struct):
@@ -241,6 +293,7 @@ class Build(Struct):
     mounts_version: int  # It rises whenever the host's mounts change.
     cpus: list[int]  # that the cell is tied to, if any
     has_cgroup: bool
+    has_etc_copy: bool
 
 
 class Progress(Enum):
@@ -257,3 +310,8 @@ class Built(Struct):
     errno: int = 0
     detail: str = ""
     openings: tuple[Opening, ...] = ()  # what the descriptors that come with it are
+
+
+def redacted_copy(dst: str) -> str:
+    """Where a cell has the text that it is shown in the place of this file."""
+    return f"{GENERATED}/redacted{dst}"

@@ -7,15 +7,20 @@ written in place, where it keeps a command from changing the files that the host
 import errno
 import os
 
+from agentcelld.common.agent_folders import AgentFolders, find_places
 from agentcelld.common.paths import rebase, within
 from agentcelld.git.discovery import work_tree_of
 from agentcelld.kernel import ptrace
 from agentcelld.kernel.bpf_assembler import ALLOW, ANY_BIT, EQUALS, NOTIFY, If, Verdict, fail_with, one_of
+from agentcelld.plan.host import Host, User
 from agentcelld.plan.layout import Layout
+from agentcelld.plan.limits import shows_memory
+from agentcelld.plan.repository import Repository
 from agentcelld.plan.restrictions import WatchedMount, places_of
 from agentcelld.plan.snapshot import HostSnapshot
-from agentcelld.plan.spec import Grant, PathLayer, Root, Supervision
+from agentcelld.plan.spec import Grant, PathLayer, Root, SocketGuard, Supervision
 from agentcelld.protocol.caller.gitfiles import is_git_folder
+from agentcelld.protocol.caller.places import is_agent_state
 from agentcelld.protocol.errors import Unsupported
 from agentcelld.protocol.policy import Policy
 
@@ -31,6 +36,12 @@ _CHANGING = (
     "chmod fchmod fchmodat fchmodat2 truncate chdir umask bind "
     "setxattr lsetxattr fsetxattr removexattr lremovexattr fremovexattr"
 )
+_EXPLAINED = (
+    "stat lstat newfstatat statx access faccessat faccessat2 chdir connect mkdir mkdirat mknod mknodat symlink "
+    "symlinkat rmdir rename renameat renameat2"
+)
+# The landlock tier has handlers of its own for some forms of these.
+_EXPLAINED_WITH_MOUNTS = "link linkat unlink unlinkat truncate chmod fchmodat fchmodat2"
 _WRITING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 # Each reaches files with no path that the supervisor could see, or under one that is not theirs.
 BYPASSING = {"io_uring_setup", "open_tree", "open_tree_attr", "fsmount", "open_by_handle_at"}
@@ -38,23 +49,38 @@ _MOUNTING = {"mount", "umount2", "move_mount", "pivot_root"}  # Landlock refuses
 _NESTING = {"chroot", "unshare", "clone", "clone3", "setns"}
 
 
-def plan_supervision(policy: Policy, grants: list[Grant], paths: PathLayer | None = None) -> Supervision | None:
+def plan_supervision(
+    policy: Policy, host: Host, grants: list[Grant], paths: PathLayer | None = None, sockets: SocketGuard | None = None
+) -> Supervision | None:
+    if not host.can_supervise:  # Nothing is trapped, but the daemon still connects to the monitor for its questions.
+        return Supervision((), (), (), is_layer=False) if policy.has_supervisor else None
     overlays = tuple(grant.dst for grant in grants if grant.kind == "overlay" and not policy.is_landlock_tier)
-    if not (overlays or paths or policy.has_supervisor or policy.is_landlock_tier):
+    is_layer = bool(overlays or paths or sockets or policy.has_supervisor or policy.is_landlock_tier or policy.nested)
+    if not (is_layer or policy.explain or shows_memory(policy, host)):
         return None
-    return Supervision(policy.decide, policy.audit, policy.on_trip == "kill", overlays, paths)
+    return Supervision(policy.decide, policy.audit, overlays, paths, is_layer, sockets, policy.explain)
 
 
-def watched_calls(policy: Policy) -> frozenset[str]:
+def watched_calls(policy: Policy, host: Host) -> frozenset[str]:
     """Return the calls that the policy allows but that are trapped anyway, to be audited, decided or assisted."""
+    if not host.can_supervise:
+        return frozenset()
     execs = "exec" in policy.decide or "exec" in policy.audit
     overlays = policy.has_overlays and not policy.is_landlock_tier
-    return frozenset(_EXECS * execs + _OPENS * ("open" in policy.audit) + (_RENAMES + _LINKS) * overlays)
+    limited = ("sysinfo",) * shows_memory(policy, host) + ("fallocate", "inotify_add_watch") * policy.has_overlays
+    if policy.explain:
+        limited += (
+            *_EXECS,
+            *_OPENS,
+            *_EXPLAINED.split(),
+            *_EXPLAINED_WITH_MOUNTS.split() * (not policy.is_landlock_tier),
+        )
+    return frozenset(_EXECS * execs + _OPENS * ("open" in policy.audit) + (_RENAMES + _LINKS) * overlays + limited)
 
 
 def traps_trips(policy: Policy) -> bool:
     """Whether denied calls are trapped, to be reported or asked about, instead of failing in the kernel."""
-    return policy.ask or "syscall" in policy.decide or "trip" in policy.audit
+    return policy.ask or "syscall" in policy.decide or "trip" in policy.audit or policy.explain
 
 
 def restart_calls(may_trace: bool) -> dict[str, Verdict]:
@@ -71,12 +97,13 @@ def restart_calls(may_trace: bool) -> dict[str, Verdict]:
 def plan_path_layer(
     policy: Policy,
     granted: list[Grant],
-    pinned: list[str],
+    repository: Repository,
     masks: list[WatchedMount],
     layout: Layout,
     snapshot: HostSnapshot,
+    is_roots: bool,
 ) -> PathLayer | None:
-    """Return what the path layer guards, or None if the cell needs none. `pinned` holds host paths."""
+    """Return what the path layer guards, or None if the cell needs none."""
     project = policy.project and os.path.realpath(policy.project)
     roots = {}
     for grant in granted:
@@ -84,14 +111,29 @@ def plan_path_layer(
         for dst in [dst for _, dst in places_of(grant.src, layout, layout.grants()) if dst not in roots] + [own]:
             node = layout.nodes.get(dst) or layout.holder(dst)
             in_place = isinstance(node, Grant) and node.writable and node.kind == "files"
-            guarded = in_place and not policy.include_protected
+            guarded = in_place and not policy.include_protected and not is_agent_state(grant.src)
             roots[dst] = _root(dst, grant, project, snapshot) if guarded else Root(dst, grant.src, grant.folder)
-    hides = bool(policy.hide) or any(mask.how == "blank" for mask in masks)
-    if not (hides or any(root.guarded for root in roots.values())):
+    hides = bool(policy.hide or repository.surroundings) or any(mask.how == "blank" for mask in masks)
+    # A command can leave a mount behind in another namespace, and then remove or rename what it is mounted on.
+    # And where root's filter has to see modes, only the path layer can give bubblewrap its `openat2`.
+    for_nested = policy.nested and (masks or (is_roots and any(grant.writable for grant in granted)))
+    if not (hides or for_nested or any(root.guarded for root in roots.values())):
         return None
     tops = [root for root in roots.values() if root.guarded]
+    pinned = repository.pinned
     in_cell = [rebase(path, root.src, root.dst) for path in pinned for root in tops if within(path, root.src)]
-    return PathLayer(tuple(roots.values()), tuple(in_cell), hides, bool(_NESTING & set(policy.allow_syscall)))
+    return PathLayer(tuple(roots.values()), tuple(in_cell), hides, may_nest(policy))
+
+
+def held_files(paths: PathLayer | None, user: User) -> list[str]:
+    """Return the grants that are single files of an agent's settings."""
+    files = [root for root in (paths.roots if paths else ()) if root.guarded and not root.folder]
+    agents = AgentFolders(find_places(user.variables) if files else ())
+    return [root.dst for root in files if agents.judge(root.src) == "protected"]
+
+
+def may_nest(policy: Policy) -> bool:
+    return policy.nested or bool(_NESTING & set(policy.allow_syscall))
 
 
 def _root(dst: str, grant: Grant, project: str | None, snapshot: HostSnapshot) -> Root:

@@ -9,6 +9,7 @@ import errno
 import os
 import socket
 from functools import lru_cache
+from itertools import repeat
 from typing import NamedTuple
 
 from agentcelld.kernel import process
@@ -21,11 +22,14 @@ from agentcelld.kernel.bpf_assembler import (
     Each,
     If,
     Verdict,
-    assemble,
     fail_with,
     one_of,
 )
+from agentcelld.kernel.compat import COMPAT, ID_ARGUMENTS
 from agentcelld.kernel.syscall_table import NUMBERS
+from agentcelld.plan import nested, sockets
+from agentcelld.plan.assisted_calls import NEW_LISTENER, assisted_calls, trap, trap_denied
+from agentcelld.plan.compat_calls import compile_filter, judged_by_arguments, with_predecessors
 from agentcelld.plan.host import Host
 from agentcelld.plan.landlock_tier_calls import (
     NEVER_ALLOWED,
@@ -34,7 +38,7 @@ from agentcelld.plan.landlock_tier_calls import (
     guard_opens,
     trapped_calls,
 )
-from agentcelld.plan.spec import Filters, PathLayer
+from agentcelld.plan.spec import AIMED_AT_A_PID, PROBED_CALLS, Filters, PathLayer
 from agentcelld.plan.supervision import BYPASSING, check_bypasses, path_calls, restart_calls, traps_trips, watched_calls
 from agentcelld.protocol.errors import InvalidPolicy, Unsupported, suggest
 from agentcelld.protocol.policy import Policy
@@ -63,10 +67,6 @@ _NAMESPACES = (
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 _INTERNET_PROTOCOLS = [0, 6, 17, 1, 58, 262]  # default, TCP, UDP, ICMP, ICMPv6, MPTCP
 _NETLINK_PROTOCOLS = [0, 4, 15]  # routes, socket listings, device events
-_AIMED_AT_A_PID = (
-    "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo prlimit64 sched_setaffinity sched_setparam "
-    "sched_setscheduler sched_setattr migrate_pages move_pages"
-)
 _MODE_ARGUMENT = {
     "chmod": 1,
     "fchmod": 1,
@@ -76,15 +76,8 @@ _MODE_ARGUMENT = {
     "mknod": 1,
     "mknodat": 2,
 }
-_ID_ARGUMENTS = {
-    **dict.fromkeys(["chown", "fchown", "lchown"], (1, 2)),
-    "fchownat": (2, 3),
-    **dict.fromkeys(["setuid", "setgid"], (0,)),
-    **dict.fromkeys(["setreuid", "setregid"], (0, 1)),
-    **dict.fromkeys(["setresuid", "setresgid"], (0, 1, 2)),
-}
-_TO_SUPERVISE = ("ptrace", "process_vm_readv", "process_vm_writev", "pidfd_getfd")
-_NEW_LISTENER = 8
+_TO_SUPERVISE = ("ptrace", "process_vm_readv", "process_vm_writev", "pidfd_getfd", "kcmp")
+_ALLOCATING = [0, 1, 0x10, 0x11]  # modes of `fallocate`: plain and ZERO_RANGE, each with and without KEEP_SIZE
 _NEVER_ASKABLE = {"clone", "clone3", "unshare", "setns", "ioctl", "seccomp"}
 _IO_URING = {"io_uring_setup", "io_uring_enter", "io_uring_register"}
 _CREATES = os.O_CREAT | (os.O_TMPFILE & ~os.O_DIRECTORY)
@@ -97,14 +90,15 @@ def plan_filters(
     tied: bool = False,
     uid: int | None = None,
     paths: PathLayer | None = None,
+    guards_sockets: bool = False,
 ) -> Filters:
     """Return a cell's filters.
 
     No file may be given the mode bits `set_id_bits`. `tied` says that CPU affinity enforces the CPU limit, so that
     commands must not change it.
     """
-    if host.machine not in NUMBERS:
-        raise Unsupported(f"there is no system call table for {host.machine}", f"Use {' or '.join(NUMBERS)}.")
+    if host.machine not in COMPAT:
+        raise Unsupported(f"there is no system call table for {host.machine}", f"Use {' or '.join(COMPAT)}.")
     allowed, denied = frozenset(policy.allow_syscall), frozenset(policy.deny_syscall)
     _check_names(allowed, denied)
     if set_id_bits and "io_uring_setup" in allowed:
@@ -115,19 +109,23 @@ def plan_filters(
     landlock_tier = LandlockTierFacts(host.landlock_abi, policy.network == "host", bool(policy.device))
     inputs = _FilterInputs(
         machine=host.machine,
-        allowed=allowed,
-        denied=denied,
+        allowed=allowed | (nested.ALLOWED - denied if policy.nested else frozenset()),
+        nested=policy.nested,
+        denied=with_predecessors(host.machine, denied),
         trip=KILL if policy.on_trip == "kill" else _EPERM,
         uid=policy.uid if uid is None else uid,
         set_id_bits=set_id_bits,
         tied=tied,
-        watched=watched_calls(policy),
-        traps_trips=traps_trips(policy),
+        watched=watched_calls(policy, host),
+        traps_trips=traps_trips(policy) and host.can_supervise,
         asks=policy.ask,
-        reports=policy.has_supervisor,
+        reports=policy.has_supervisor or policy.explain,
         landlock_tier=landlock_tier if policy.is_landlock_tier else None,
         in_cgroup=bool(host.controllers),
         hides=paths.hides if paths else None,
+        guards_sockets=guards_sockets,
+        denies_fallocate=policy.has_overlays and not host.can_supervise,
+        can_listen=host.can_supervise,
     )
     return _filters(inputs)
 
@@ -136,7 +134,7 @@ def _check_names(allowed: frozenset[str], denied: frozenset[str]) -> None:
     if not (allowed or denied):
         return
     # A name that only another architecture has is no error, so that one policy serves both.
-    known = {name for table in NUMBERS.values() for name in table}
+    known = {name for machine in COMPAT for name in NUMBERS[machine]}
     for name in sorted((allowed | denied) - known):
         remedy = suggest(name, sorted(known), "Use the kernel's name, as in `man 2 syscalls`.")
         raise InvalidPolicy(f"no system call is named {name!r}", remedy)
@@ -163,6 +161,10 @@ class _FilterInputs(NamedTuple):
     landlock_tier: LandlockTierFacts | None
     in_cgroup: bool
     hides: bool | None  # None: it has no path layer
+    guards_sockets: bool
+    denies_fallocate: bool
+    can_listen: bool
+    nested: bool
 
 
 @lru_cache(maxsize=32)
@@ -177,6 +179,13 @@ def _filters(inputs: _FilterInputs) -> Filters:
     )
     if inputs.hides is not None:
         trapped |= path_calls(inputs.hides or "openat" in inputs.watched)
+    if inputs.nested:
+        trapped |= nested.TRAPPED | dict.fromkeys(AIMED_AT_A_PID, If(0, EQUALS, 1, NOTIFY))
+        trapped |= nested.UNDER_PATH_LAYER if inputs.hides is not None else {}
+    if inputs.hides is not None or inputs.landlock_tier:  # Signal 0 may be a test of a lock's holder on the host.
+        trapped["kill"] = If(1, EQUALS, 0, NOTIFY, trapped.get("kill", ALLOW))
+    if inputs.guards_sockets:
+        trapped, denied = trapped | sockets.TRAPPED, sockets.DENIED_TO_COMMANDS | denied
     tripping: dict[str, Verdict] = {}
     inherited = _denials(inputs, inputs.trip)
     if inputs.traps_trips:
@@ -187,26 +196,63 @@ def _filters(inputs: _FilterInputs) -> Filters:
     elif trapped:
         trapped |= {name: inherited.pop(name) for name in _TO_SUPERVISE if name in inherited}
     if trapped or tripping:  # Were the supervisor gone, a command's own listener could answer in its place.
-        trapped = {"seccomp": If(1, ANY_BIT, _NEW_LISTENER, fail_with(errno.EBUSY))} | trapped | tripping
+        trapped = {"seccomp": If(1, ANY_BIT, NEW_LISTENER, fail_with(errno.EBUSY))} | trapped | tripping
         trapped = restart_calls("ptrace" in inputs.allowed) | trapped
     unaskable = _NEVER_ASKABLE | (NEVER_ALLOWED if inputs.landlock_tier else _IO_URING if inputs.set_id_bits else set())
     unaskable |= BYPASSING if inputs.hides is not None else set()
+    unaskable |= _IO_URING if inputs.guards_sockets else set()
     # A launcher is born in the cell's cgroup and makes its namespace. The landlock tier's has to stop being dumpable.
     needed = ["prctl"] if inputs.landlock_tier else ["clone3", "unshare"] * inputs.in_cgroup
     later = {name: verdict for name in needed if (verdict := inherited.pop(name, ALLOW)) != ALLOW}
     if trapped:
         trapped, later = later | trapped, {}
+    if inputs.landlock_tier:
+        trapped = guard_opens(inputs.landlock_tier, trapped)
+    if inputs.nested:
+        inherited |= nested.UNSUPPORTED | dict.fromkeys(AIMED_AT_A_PID, ALLOW)
+    inherited |= _adjustments(inputs)
+    # The kernel allows one listener, and `allow_syscall` seccomp leaves it to the command where it can.
+    listens = bool(trapped) or (inputs.can_listen and "seccomp" not in inputs.allowed)
+    listening, programs = trapped or inherited, [inherited, later, trapped, denied]
+    assisted = frozenset[str]()
+    if listens:
+        assisted = assisted_calls(inputs.allowed | inputs.denied, inputs.trip == KILL)
+        trap(assisted, listening, [one for one in programs if one and one is not listening])
+        if inputs.trip != KILL:
+            assisted |= trap_denied(_reported(inputs, defers_signals=bool(trapped)), inherited, listening)
+        if "seccomp" not in listening:
+            listening["seccomp"] = If(1, ANY_BIT, NEW_LISTENER, fail_with(errno.EBUSY) if trapped else NOTIFY)
+            assisted |= set() if trapped else {"seccomp"}
+    judged = judged_by_arguments(programs)
+    unseen = [_ENOSYS if not listens else NOTIFY if one is listening else ALLOW for one in programs]
+    base, launcher, notify, command = map(compile_filter, repeat(inputs.machine), programs, repeat(judged), unseen)
     return Filters(
-        _compile(inputs.machine, inherited | _adjustments(inputs)),
-        _compile(inputs.machine, later),
-        _compile(inputs.machine, guard_opens(inputs.landlock_tier, trapped) if inputs.landlock_tier else trapped),
-        _compile(inputs.machine, denied),
-        not (inputs.allowed or inputs.asks),
+        base,
+        launcher,
+        notify,
+        command,
+        not (inputs.allowed or inputs.asks or inputs.nested),
         frozenset(tripping),
         frozenset(tripping.keys() - unaskable if inputs.asks else ()),
         early=bool(trapped) and not inputs.reports,
         hiding=_filters(inputs._replace(hides=True)).notify if inputs.hides is False else b"",
+        assisted=assisted,
+        stands_by=listens and not trapped,
+        kills=inputs.trip == KILL,
     )
+
+
+def _reported(inputs: _FilterInputs, defers_signals: bool) -> dict[str, Verdict]:
+    """Return the default denials that are trapped only to be reported, each with the verdict that traps it.
+
+    Where no supervisor defers signals, one could turn EPERM into EINTR, on which a program that only probes for a call
+    may not fall back. There the filter itself answers such calls.
+    """
+    names = {name for names in DENIED.values() for name in names.split()} - {"unshare"}  # A launcher may need that.
+    names |= set() if inputs.landlock_tier else {"socket"}
+    names -= set() if defers_signals else PROBED_CALLS | _IO_URING
+    verdicts = _defaults(NOTIFY)
+    return {} if inputs.traps_trips else {name: verdicts[name] for name in names - inputs.allowed - inputs.denied}
 
 
 def _denials(inputs: _FilterInputs, trip: int) -> dict[str, Verdict]:
@@ -227,18 +273,14 @@ def _adjustments(inputs: _FilterInputs) -> dict[str, Verdict]:
         verdicts |= _other_users(inputs.uid)
     if inputs.uid == 0:
         # Root expects to give files away, but only one user is mapped. Success keeps `tar x` going.
-        verdicts |= {name: fail_with(0) for name in _ID_ARGUMENTS if "chown" in name}
+        verdicts |= {name: fail_with(0) for name in ID_ARGUMENTS if "chown" in name}
     if inputs.set_id_bits:
         verdicts |= _no_set_id(inputs.set_id_bits, nests)
-    if inputs.hides is not None:  # The monitor needs it, and the notify filter refuses it to commands.
+    if inputs.denies_fallocate:  # It could fill the disk between two polls. libc then writes the blocks instead.
+        verdicts["fallocate"] = one_of(1, _ALLOCATING, fail_with(errno.EOPNOTSUPP))
+    if inputs.hides is not None:  # The monitor needs it, and the notify filter keeps it from commands.
         verdicts.pop("openat2", None)
     return verdicts
-
-
-def _compile(machine: str, verdicts: dict[str, Verdict]) -> bytes:
-    if not verdicts:
-        return b""
-    return assemble(machine, {number: verdicts.get(name, ALLOW) for name, number in NUMBERS[machine].items()})
 
 
 def _defaults(trip: int) -> dict[str, Verdict]:
@@ -259,7 +301,7 @@ def _always_denied(trip: int) -> dict[str, Verdict]:
     """Return the denials that no policy lifts: typing into a terminal, and acting on pid 1."""
     return {
         "ioctl": one_of(1, [_TIOCSTI, _TIOCLINUX], trip),
-        **dict.fromkeys(_AIMED_AT_A_PID.split(), If(0, EQUALS, 1, _EPERM)),
+        **dict.fromkeys(AIMED_AT_A_PID, If(0, EQUALS, 1, _EPERM)),
         "setpriority": If(0, EQUALS, os.PRIO_USER, _EPERM, If(1, EQUALS, 1, _EPERM)),
         "ioprio_set": If(0, EQUALS, 3, _EPERM, If(1, EQUALS, 1, _EPERM)),  # 3: all of a user's processes
     }
@@ -270,7 +312,7 @@ def _other_users(uid: int) -> dict[str, Verdict]:
 
     Only one id is mapped, so the kernel would give EINVAL, which programs do not expect.
     """
-    return {name: Each(arguments, (uid, 2**32 - 1), _EPERM) for name, arguments in _ID_ARGUMENTS.items()}
+    return {name: Each(arguments, (uid, 2**32 - 1), _EPERM) for name, arguments in ID_ARGUMENTS.items()}
 
 
 def _no_set_id(bits: int, nests: bool) -> dict[str, Verdict]:

@@ -5,11 +5,14 @@ The programs are the host's, unless the policy names a `rootfs` to take their pl
 
 import os
 import stat
+from collections.abc import Iterable
 from functools import cache
 
 from agentcelld.common.paths import parents
 from agentcelld.kernel.mount import MS_NODEV, MS_NOEXEC, MS_NOSUID
-from agentcelld.plan import etc
+from agentcelld.plan import etc, etc_copy, package_data
+from agentcelld.plan.etc_copy import EtcCopy
+from agentcelld.plan.etc_files import FOLDERS
 from agentcelld.plan.grants import find_source
 from agentcelld.plan.layout import Layout
 from agentcelld.plan.snapshot import HostSnapshot
@@ -17,7 +20,7 @@ from agentcelld.plan.spec import (
     BLANK_FILE,
     CLOSED_FILE,
     CLOSED_FOLDER,
-    HOME,
+    GENERATED,
     MASKS,
     STAND_INS,
     TRUST,
@@ -27,6 +30,7 @@ from agentcelld.plan.spec import (
     Folder,
     Grant,
     Link,
+    Step,
     System,
 )
 from agentcelld.protocol.errors import InvalidPolicy
@@ -47,7 +51,8 @@ _DEVICE_LINKS = {
 _READ_ONLY_IN_PROC = ("/proc/sys",)
 _CLOSED_IN_PROC = ("/proc/keys", "/proc/kcore", "/proc/sysrq-trigger", "/proc/cmdline")
 _TRUST_SIZE = 2**23
-_SCRATCH = {"/tmp": "1777", "/var/tmp": "1777", "/dev/shm": "1777", "/run": "755", HOME: "755"}
+_SCRATCH = {"/tmp": 0o1777, "/var/tmp": 0o1777, "/dev/shm": 0o1777, "/run": 0o755}
+_IN_SCRATCH = tuple(f"{path}/" for path in _SCRATCH)  # A home there needs its mount point made first.
 _LEFT_OUT = {
     "/.agentcell-pack",
     "/dev",
@@ -62,7 +67,7 @@ _LEFT_OUT = {
 
 
 class _HostSystem:
-    """The host's programs and /etc. They are the same in every plan, and finding them is most of a plan's cost."""
+    """The host's programs and their data. They are the same in every plan, and are slow to find."""
 
     def __init__(self) -> None:
         self.layout = Layout()
@@ -72,7 +77,7 @@ class _HostSystem:
         for path in _STORE_PROFILES:
             self._details.stat(path)
         add_programs(self.layout, self.snapshot)
-        etc.add_host_configuration(self.layout, self.snapshot, self._details)
+        self.layout.add(*package_data.find(self.snapshot))
         self._is_reliable = self.snapshot.is_reliable() and self._details.is_reliable()
 
     def is_current(self) -> bool:
@@ -82,13 +87,58 @@ class _HostSystem:
 _host_system = cache(_HostSystem)
 
 
-def add_host_system(layout: Layout, snapshot: HostSnapshot) -> None:
-    """Add the host's programs and /etc, reusing what an earlier plan found if the host has not changed since."""
+def add_host_system(layout: Layout, snapshot: HostSnapshot) -> EtcCopy:
+    """Add the host's programs and their data, reusing what an earlier plan found if the host has not changed since.
+
+    Returns the copy of /etc that goes with them.
+    """
     if not _host_system().is_current():
         _host_system.cache_clear()
-    shared = _host_system()
+    shared, copy = _host_system(), etc_copy.current()
     layout.nodes.update(shared.layout.nodes)
     snapshot.include(shared.snapshot)
+    snapshot.conditions.append(copy.is_current)
+    return copy
+
+
+def mount_copy(layout: Layout, copy: EtcCopy) -> None:
+    layout.add(*(System(path, copy.path + path, True) for path in FOLDERS if os.path.isdir(copy.path + path)))
+
+
+def fit_into_copy(layout: Layout, copy: EtcCopy) -> None:
+    """Make room for what the plan has under /etc. The copy is shared, so nothing can be made in it."""
+    if (whole := layout.nodes.get("/etc")) != System("/etc", f"{copy.path}/etc", True):
+        return
+    own = [node for path, node in layout.nodes.items() if path.startswith("/etc/") and layout.holder(path) is whole]
+    for node in own:
+        there = copy.path + node.dst
+        if node == etc.stand_ins().get(node.dst):
+            del layout.nodes[node.dst]
+        elif isinstance(node, File) and os.path.isfile(there) and not os.path.islink(there):
+            source = f"{GENERATED}/{node.dst[1:].replace('/', '-')}"
+            layout.add(File(source, node.content, node.mode), Cover(node.dst, source, folder=False))
+        elif isinstance(node, File | Link) or not (os.path.isdir if getattr(node, "folder", True) else os.path.isfile)(
+            there
+        ):
+            _split(layout, node.dst)
+
+
+def relative_to_copy(step: Step, copy: EtcCopy) -> Step:
+    if type(step) is System and step.src.startswith(top := f"{copy.path}/"):
+        return System(step.dst, step.src.removeprefix(top), step.folder)
+    return step
+
+
+def _split(layout: Layout, path: str) -> None:
+    """Mount the folders above `path` entry by entry."""
+    for folder in reversed(list(parents(path))):
+        if isinstance(whole := layout.nodes.get(folder), System) and whole.folder:
+            layout.add(Folder(folder))
+            with os.scandir(whole.src) as entries:
+                for entry in (one for one in entries if f"{folder}/{one.name}" not in layout.nodes):
+                    dst = f"{folder}/{entry.name}"
+                    is_link = entry.is_symlink()
+                    layout.add(Link(dst, os.readlink(entry)) if is_link else System(dst, entry.path, entry.is_dir()))
 
 
 def add_programs(layout: Layout, snapshot: HostSnapshot) -> None:
@@ -135,13 +185,24 @@ def _add_kernel_views(layout: Layout) -> None:
         layout.add(System(_CPU_TOPOLOGY, _CPU_TOPOLOGY, folder=True))
 
 
-def add_scratch(layout: Layout, size: int, more: list[str]) -> None:
-    # An empty file takes kernel memory but no space, so their number is limited too.
-    files = max(size // 4096, 1024)
-    for path, mode in (_SCRATCH | dict.fromkeys(more, "755")).items():
-        options = f"mode={mode},size={_TRUST_SIZE if path == TRUST else size},nr_inodes={files}"
-        layout.add(Filesystem(path, "tmpfs", MS_NOSUID | MS_NODEV, options))
+def add_scratch(layout: Layout, size: int, shared: bool, more: list[str]) -> None:
+    for path, mode in (_SCRATCH | dict.fromkeys(more, 0o755)).items():
+        room = (_TRUST_SIZE, False) if path == TRUST else (size, shared and not path.startswith(_IN_SCRATCH))
+        layout.add(Filesystem(path, "tmpfs", MS_NOSUID | MS_NODEV, "", mode, *room))
     layout.add(Link("/var/run", "../run"))
+
+
+def close_surroundings(layout: Layout, paths: Iterable[str], home: str) -> None:
+    """Make the folders that lead to these paths read-only, where they would be in a scratch folder.
+
+    They stand for folders of the host's, so a file that is moved there would seem safe, and would end with the cell.
+    Folders such as ~/.config stay writable, since other programs need them.
+    """
+    for path in paths:
+        if isinstance(scratch := layout.holder(path), Filesystem) and scratch.dst in (*_SCRATCH, home):
+            top = f"{scratch.dst}/{path[len(scratch.dst) + 1 :].partition('/')[0]}"
+            if top not in layout.nodes and not top.startswith(f"{home}/."):
+                layout.add(Filesystem(top, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755", read_only=True))
 
 
 def add_rootfs(layout: Layout, given: str, wanted: list[str], snapshot: HostSnapshot) -> None:

@@ -3,9 +3,10 @@
 import os
 import tempfile
 
+from agentcelld.common.agent_folders import AgentFolders, find_places
 from agentcelld.common.paths import within
 from agentcelld.git.discovery import find_repositories, work_tree_of
-from agentcelld.plan.host import Host
+from agentcelld.plan.host import Host, User
 from agentcelld.plan.landlock_tier_calls import NEVER_ALLOWED
 from agentcelld.plan.restrictions import Restriction
 from agentcelld.plan.spec import Grant
@@ -18,9 +19,9 @@ FOLDER_PREFIX = "agentcell-cell-"
 
 _DEFAULTS = Policy()
 _NEEDS = {
-    **dict.fromkeys(["rootfs", "hide", "tmp_size"], "mounts"),
+    **dict.fromkeys(["rootfs", "hide", "home", "tmp_size"], "mounts"),
     **dict.fromkeys(["secure", "deny"], "a pid namespace"),
-    "uid": "a user namespace",
+    **dict.fromkeys(["uid", "nested"], "a user namespace"),
     "publish": "a network namespace; here a cell's servers are on the host's loopback already",
 }
 
@@ -39,6 +40,8 @@ def check_enforceable(policy: Policy, host: Host) -> None:
     for key, needs in _NEEDS.items():
         if getattr(policy, key) != getattr(_DEFAULTS, key):
             raise refusal(f"`{key}`", needs)
+    for endpoint in (endpoint for endpoint in policy.endpoints() if endpoint.udp):
+        raise refusal(f"`egress` {endpoint}", "a network namespace")
     for layer in policy.helper_layers:
         raise refusal(f"the root helper's {layer} layer", "namespaces")
     for name in sorted(NEVER_ALLOWED.intersection(policy.allow_syscall)):
@@ -70,15 +73,25 @@ def _check_host(host: Host) -> None:
 
 
 def check_in_place(policy: Policy, grants: list[Grant]) -> None:
-    """Refuse a writable grant that holds a repository. Landlock cannot keep part of a writable folder read-only."""
+    """Refuse a writable grant that holds a repository, or an agent's settings.
+
+    Landlock cannot keep part of a writable folder read-only.
+    """
     if policy.include_protected:
         return
     project = policy.project and os.path.realpath(policy.project)
-    for top in (grant.src for grant in grants if grant.writable and grant.kind == "files" and grant.folder):
+    in_place = [grant for grant in grants if grant.writable and grant.kind == "files"]
+    for top in (grant.src for grant in in_place if grant.folder):
         found = [top] if top == project or work_tree_of(top) else find_repositories(top, depth=64, most=10_000)
         for repository in found:
             remedy = "Use --changes, or isolation=full, or let the command change those with --include-protected."
             raise refusal(f"that git's and editors' settings in {repository} stay as they are", "mounts", remedy)
+    places = find_places(User.of(policy).variables) if in_place else []
+    for top in filter(AgentFolders(places).has_protected, (one.src for one in in_place)):
+        remedy = (
+            "Grant a narrower folder, use isolation=full, or let the command change those with --include-protected."
+        )
+        raise refusal(f"that agents' settings in {top} stay as they are", "mounts", remedy)
 
 
 def check_nesting(grants: list[Grant], restrictions: list[Restriction]) -> None:

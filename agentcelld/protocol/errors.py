@@ -83,6 +83,13 @@ class CellLost(Error):
     code = REFUSED
 
 
+class Unresponsive(Error):
+    """The daemon is stopped or wedged, so the client gave up. A request that had not begun by then never will."""
+
+    kind = "unresponsive"
+    code = REFUSED
+
+
 def from_wire(code: int, message: str, kind: str, remedy: str) -> Error:
     for known in (InvalidRequest, InvalidPolicy, Unsupported, NotFound, Busy, Conflict, Denied, CellLost):
         if known.kind == kind:

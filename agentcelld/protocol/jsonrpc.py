@@ -1,6 +1,6 @@
 """The server side of JSON-RPC 2.0, without I/O: a line is parsed into calls, and each call is answered once."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from typing import Literal, TypeVar
 
 import msgspec
@@ -19,7 +19,7 @@ _MAX_ID = 512
 _MAX_MESSAGE = 512
 _SEE_PROTOCOL = "Call rpc.discover for every method and its params."
 
-_NO_PARAMS = Raw(b"[]")
+_NO_PARAMS = (Raw(b"[]"), Raw(b"null"))
 
 T = TypeVar("T")
 encode = msgspec.json.Encoder().encode
@@ -34,10 +34,16 @@ class _Request(Struct):
 
 class _WantsFds(Struct):
     fds: bool = False
+    pass_fds: tuple[int, ...] = ()
 
 
 _decode_request = msgspec.json.Decoder(_Request).decode
-_decode_batch = msgspec.json.Decoder(list[Raw]).decode
+# Decoding a batch as a struct stops at the first request too many. A list would take them all.
+_ABSENT = Raw()
+_Requests = msgspec.defstruct(
+    "_Requests", [(f"_{n}", Raw, _ABSENT) for n in range(MAX_BATCH)], array_like=True, forbid_unknown_fields=True
+)
+_decode_batch = msgspec.json.Decoder(_Requests).decode
 _decode_raw = msgspec.json.Decoder(Raw).decode
 
 
@@ -98,6 +104,7 @@ class Call:
         self.method = message.method
         self.id = message.id
         self.alone = batch is None
+        self.size = len(message.params)
         self.fds: list[int] = []
         self._params = message.params
         self._post = post
@@ -106,28 +113,28 @@ class Call:
 
     def parse(self, kind: type[T]) -> T:
         try:
-            return msgspec.json.decode(b"{}" if self._params == _NO_PARAMS else self._params, type=kind)
+            return msgspec.json.decode(b"{}" if self._params in _NO_PARAMS else self._params, type=kind)
         except (ValueError, RecursionError) as error:
             raise InvalidRequest(f"invalid params for {self.method}: {error}", _SEE_PROTOCOL) from None
 
     def claim_fds(self, stream: Stream) -> None:
-        """Take this call's three descriptors. Even a call that will be refused must, or the next would get them."""
+        """Take this call's descriptors. Even a call that will be refused must, or the next would get them."""
         try:
-            if self.parse(_WantsFds).fds:
-                self.fds = stream.take_fds(3)
+            if (wanted := self.parse(_WantsFds)).fds:
+                self.fds = stream.take_fds(3 + len(wanted.pass_fds))
         except InvalidRequest:
             pass
 
-    def check_pipes(self) -> None:
-        if len(self.fds) != 3:
+    def check_pipes(self, count: int = 3) -> None:
+        if len(self.fds) != count:
             message = f"`fds` is true, but {len(self.fds)} descriptors arrived"
-            raise InvalidRequest(message, "Send three with SCM_RIGHTS, in the same sendmsg as the request.")
+            raise InvalidRequest(message, f"Send {count} with SCM_RIGHTS, in the same sendmsg as the request.")
         if not all(map(is_pipe, self.fds)):
             remedy = "Relay files, sockets, FIFOs and terminals through a pipe(2)."
             raise InvalidRequest("a passed descriptor is not a pipe", remedy)
 
     def unknown(self) -> InvalidRequest:
-        return InvalidRequest(f"no method named {self.method!r}", _SEE_PROTOCOL, errors.METHOD_NOT_FOUND)
+        return InvalidRequest(f"no method named {self.method[:_MAX_MESSAGE]!r}", _SEE_PROTOCOL, errors.METHOD_NOT_FOUND)
 
     def reply(self, result: object) -> None:
         line = b"" if self.id is UNSET else self._success(result)
@@ -178,7 +185,7 @@ def _decode(text: bytes | Raw) -> _Request:
     except msgspec.ValidationError as error:
         _decode_raw(text)  # A syntax error further on takes precedence.
         raise malformed(error) from None
-    if memoryview(message.params)[0] not in b"{[":
+    if memoryview(message.params)[0] not in b"{[n":
         raise malformed("`params` must be an object")
     if message.id is not UNSET and len(encode(message.id)) > _MAX_ID:
         raise malformed(f"`id` is longer than {_MAX_ID} bytes")
@@ -187,32 +194,46 @@ def _decode(text: bytes | Raw) -> _Request:
 
 def parse(line: bytes, stream: Stream, post: Callable[[bytes], None]) -> list[Call]:
     """Return the calls on one line from `stream`. Anything malformed is answered here with an error."""
+    return [call for call in parse_in_steps(line, stream, post) if call]
+
+
+def parse_in_steps(line: bytes, stream: Stream, post: Callable[[bytes], None]) -> Iterator[Call | None]:
+    """As `parse`, with one step for each request. A step gives None if its request was malformed."""
     line = line.strip()
     try:
-        if line.startswith(b"["):
-            calls = _parse_batch(line, post)
-        else:
-            calls = [Call(_decode(line), post, None, MAX_LINE - 1)] if line else []
-    except InvalidRequest as error:
-        post(failure(None, error))
-        return []
-    except (ValueError, RecursionError) as error:
-        remedy = "Send one JSON value a line, in UTF-8."
-        post(failure(None, InvalidRequest(f"parse error: {error}", remedy, errors.PARSE_ERROR)))
-        return []
-    for call in calls if stream.fds else ():
-        call.claim_fds(stream)
-    return calls
+        items = _split_batch(line) if line.startswith(b"[") else None
+        alone = Call(_decode(line), post, None, MAX_LINE - 1) if line and not items else None
+    except (InvalidRequest, ValueError, RecursionError) as error:
+        post(failure(None, _as_refusal(error)))
+        items = alone = None
+    for call in _parse_batch(items, post) if items else (alone,):
+        if call and stream.fds:
+            call.claim_fds(stream)
+        yield call
 
 
-def _parse_batch(line: bytes, post: Callable[[bytes], None]) -> list[Call]:
-    items = _decode_batch(line)
-    if not 0 < len(items) <= MAX_BATCH:
+def _as_refusal(error: Exception) -> InvalidRequest:
+    if isinstance(error, InvalidRequest):
+        return error
+    return InvalidRequest(f"parse error: {error}", "Send one JSON value a line, in UTF-8.", errors.PARSE_ERROR)
+
+
+def _split_batch(line: bytes) -> list[Raw]:
+    try:
+        items = [item for item in msgspec.structs.astuple(_decode_batch(line)) if item is not _ABSENT]
+    except msgspec.ValidationError:
+        items = []
+    if not items:
         raise malformed(f"a batch holds 1 to {MAX_BATCH} requests")
-    batch, calls = _Batch(len(items), post), []
+    return items
+
+
+def _parse_batch(items: list[Raw], post: Callable[[bytes], None]) -> Iterator[Call | None]:
+    batch = _Batch(len(items), post)
     for item in items:
+        call = None
         try:
-            calls.append(Call(_decode(item), post, batch, MAX_LINE // len(items) - 3))
-        except InvalidRequest as error:
-            batch.settle(failure(None, error))
-    return calls
+            call = Call(_decode(item), post, batch, MAX_LINE // len(items) - 3)
+        except (InvalidRequest, ValueError, RecursionError) as error:
+            batch.settle(failure(None, _as_refusal(error)))
+        yield call

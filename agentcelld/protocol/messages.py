@@ -10,12 +10,22 @@ from msgspec import UNSET, Meta, Struct, UnsetType, field
 from msgspec.json import Decoder
 
 from agentcelld.protocol.changes import Outcome
+from agentcelld.protocol.limits import MOST_PASSED_FDS
 from agentcelld.protocol.params import Params, Word, as_bytes
 from agentcelld.protocol.paths import HeldBack
 
 Id = int | float | str | None
 Encoding = Literal["text", "base64"]
+CellName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")]
+MOST_NOTES, LONGEST_NOTE = 16, 512
+NoteText = Annotated[str, Meta(max_length=LONGEST_NOTE)]
+MOST_ATTEMPTS, LONGEST_ATTEMPT = 1024, 4096
+# A path was `absent` when opened, or at a mere `look`. `output` and `argv` are text in which to search for others.
+AttemptKind = Literal[
+    "look", "absent", "read", "write", "create", "socket", "connect", "call", "program", "output", "argv"
+]
 Dimension = Annotated[int, Meta(ge=0, le=65535)]
+Descriptor = Annotated[int, Meta(ge=3, le=65535)]
 
 
 def decode_data(data: str, encoding: Encoding) -> bytes:
@@ -40,7 +50,7 @@ class Terminal(Params):
 
     rows: Dimension = 24
     cols: Dimension = 80
-    term: Annotated[str, Meta(pattern=r"^[\w.+-]{1,64}\Z")] = "xterm-256color"
+    term: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.+-]{1,64}\Z")] = "xterm-256color"
     streams: tuple[Literal[0, 1, 2], ...] = (0, 1, 2)
     plain: bool = False  # no echo and no newline translation: the client's own terminal does those
 
@@ -63,6 +73,11 @@ class Task(Params, kw_only=True):
         if self.fds and self.stdin is not None:
             raise ValueError("with `fds`, input comes through the first pipe: leave out `stdin`")
 
+    @property
+    def pipe_count(self) -> int:
+        """How many come with `fds`."""
+        return 3
+
 
 class Exec(Task, kw_only=True):
     """Run a command."""
@@ -75,18 +90,30 @@ class Exec(Task, kw_only=True):
     env: dict[str, Word] = field(default_factory=dict)
     cwd: Word | None = None
     tty: bool | Terminal = False
+    pass_fds: Annotated[tuple[Descriptor, ...], Meta(max_length=MOST_PASSED_FDS)] = ()  # the numbers of further pipes
+    live_notes: bool = False  # Each of the result's `notes` is also sent at once, as `exec.note`.
+    reservation: str | None = None  # from `pool.reserve`
+    name: CellName | None = None  # for a fresh cell. It gets a suffix if it is taken.
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.cell is not None and self.policy is not None:
             raise ValueError("an open cell keeps its own policy: give `cell` or `policy`, not both")
+        if self.cell is not None and self.name is not None:
+            raise ValueError("`name` is for a fresh cell: give `cell` or `name`, not both")
         if self.secrets and self.policy is None:
             raise ValueError("`secrets` go with a `policy` that names them")
-        if b"\0" in b"".join(map(as_bytes, self.argv)) + as_bytes(self.cwd or ""):
+        if any(b"\0" in as_bytes(word) for word in (*self.argv, self.cwd or "")):
             raise ValueError("`argv` and `cwd` cannot contain NUL")
         if self.tty and self.fds and not self.stream:
             raise ValueError("the terminal's output travels as `exec.output`: add `stream` to `tty` with `fds`")
+        if self.pass_fds and not (self.fds and len(set(self.pass_fds)) == len(self.pass_fds)):
+            raise ValueError("`pass_fds` goes with `fds`, and has each number once")
         check_environment(self.env)
+
+    @property
+    def pipe_count(self) -> int:
+        return 3 + len(self.pass_fds)
 
 
 class FileTask(Task, kw_only=True):
@@ -132,6 +159,32 @@ class Denial(Struct, frozen=True):
     target: str
     reason: str
     allow: str | None  # the flag that would allow it, if any would
+    kind: str = "connect"  # or request, read, write or call
+    credential: str | None = None  # what that flag would give away, if it is one
+    program: str | None = None  # that was refused, where the monitor saw it
+
+
+class Ruling(Struct, frozen=True):
+    """Whether a policy allows something. `reason` is the rule that decides. The rest is as in a Denial."""
+
+    kind: str
+    target: str
+    allowed: bool
+    reason: str
+    allow: str | None = None
+    credential: str | None = None
+    exists: bool = True  # A path that the host lacks too is no denial.
+
+
+class Attempt(Struct, frozen=True, array_like=True):
+    """Something that a command tried, and may have been refused."""
+
+    kind: AttemptKind
+    target: Annotated[str, Meta(max_length=LONGEST_ATTEMPT)]
+    program: Annotated[str, Meta(max_length=64)] = ""
+    time: float = 0.0
+    cwd: Annotated[str, Meta(max_length=LONGEST_ATTEMPT)] = "/"  # from which the paths in a text start
+    command: Annotated[str, Meta(max_length=LONGEST_ATTEMPT)] = ""  # the words of the one that printed an output
 
 
 class Result(Struct):
@@ -147,8 +200,10 @@ class Result(Struct):
     background: bool
     cpu_ms: float = 0.0
     peak_memory: int = 0
-    denials: tuple[Denial, ...] | UnsetType = UNSET  # from the daemon, for a cell with a gate
-    changes: Outcome | UnsetType = UNSET  # likewise, for a fresh cell with an overlay
+    changes_full: bool = False
+    notes: Annotated[tuple[NoteText, ...], Meta(max_length=MOST_NOTES)] = ()  # what came out otherwise than outside
+    denials: tuple[Denial, ...] | UnsetType = UNSET  # A monitor sends an empty list if `cell.denials` may have any.
+    changes: Outcome | UnsetType = UNSET  # from the daemon, for a fresh cell with an overlay
     held_back: HeldBack | UnsetType = UNSET  # and for one that changed protected files in place
 
 
@@ -203,6 +258,26 @@ class Stopped(Struct):
     request: Id
 
 
+class Note(Struct):
+    """The params of `exec.note`."""
+
+    request: Id
+    text: NoteText
+
+
+class Blocked(Struct):
+    """The params of `exec.blocked`, which comes with `live_notes`: a refused host is holding the command up."""
+
+    request: Id
+    denial: Denial
+
+
+class Since(Params):
+    """From the daemon: list the attempts at or after this time on the Unix clock."""
+
+    time: float
+
+
 class JobList(Params):
     """The commands of an open cell that have ended and left processes running."""
 
@@ -246,7 +321,7 @@ class Discard(Params):
 
 
 class Begin(Params):
-    """From the daemon to a monitor: the cell has been handed out."""
+    """From the daemon to a monitor: what its commands are to start with. A later one replaces it."""
 
     env: dict[str, Word]
     cwd: str
@@ -259,6 +334,7 @@ class Sockets(Params):
 
     family: int
     count: int
+    server: tuple[str, int] | None = None  # Hand out none unless what listens there is the cell's own.
 
 
 class Lower(Params):
@@ -270,9 +346,9 @@ class Lower(Params):
 
 
 class Trust(Params):
-    """From the daemon: the certificates that commands are to trust, by path."""
+    """From the daemon: the certificates that commands are to trust. They follow one another in a file that it sends."""
 
-    files: dict[str, str]
+    sizes: dict[str, int]  # by path
 
 
 TASKS: dict[str, type[Task]] = {task.method: task for task in (Exec, FileRead, FileWrite, TreeRead, TreeWrite)}

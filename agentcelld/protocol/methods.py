@@ -6,11 +6,9 @@ from msgspec import Meta, Struct, field
 
 from agentcelld.protocol.changes import CHANGES, Outcome
 from agentcelld.protocol.events import Kind
-from agentcelld.protocol.messages import CONTROLS, TASKS, Denial, Job, JobKill, JobList, Result
+from agentcelld.protocol.messages import CONTROLS, TASKS, CellName, Denial, Job, JobKill, JobList, Result, Ruling
 from agentcelld.protocol.params import Params
 from agentcelld.protocol.paths import HeldBack
-
-CellName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")]
 
 
 class Hello(Params):
@@ -23,6 +21,7 @@ class Hello(Params):
 
 class Greeting(Struct):
     version: str
+    open_files: int  # the daemon's limit on descriptors
 
 
 class CellCreate(Params):
@@ -68,9 +67,28 @@ class CellSupervise(OnCell):
 
 
 class CellDenials(OnCell):
-    """What the cell's gate has refused, at or after `since` on the Unix clock."""
+    """What the cell was refused, at or after `since` on the Unix clock."""
 
     since: float = 0.0
+    blind: bool = False  # Tell nothing about host files that the cell cannot see.
+
+
+class PolicyWhy(Params):
+    """Whether a cell with `policy` may use an absolute path, a HOST:PORT or a system call."""
+
+    subject: Annotated[str, Meta(max_length=4096)]
+    policy: dict[str, Any] | None = None
+
+
+class PolicyDenials(Params):
+    """Of what a failed command's `output`, or else its `argv`, names, that which `cell` or `policy` refuses."""
+
+    cell: str | None = None
+    policy: dict[str, Any] | None = None
+    cwd: str = "."
+    output: Annotated[str, Meta(max_length=4096)] = ""
+    argv: Annotated[tuple[Annotated[str, Meta(max_length=4096)], ...], Meta(max_length=64)] = ()
+    blind: bool = False
 
 
 class EventsWatch(Params):
@@ -177,6 +195,12 @@ class Status(Struct):
     asks: bool
 
 
+class PoolReserve(Params):
+    """Wait until there is room for so many cells at once, and hold it for as long as this connection lasts."""
+
+    cells: Annotated[int, Meta(ge=1)]
+
+
 class PoolStop(Params):
     """End every cell, and the daemon."""
 
@@ -199,6 +223,8 @@ METHODS: dict[str, tuple[type[Params], object]] = {
     "cell.tighten": (CellTighten, None),
     "cell.supervise": (CellSupervise, None),
     "cell.denials": (CellDenials, list[Denial]),
+    "policy.why": (PolicyWhy, list[Ruling]),
+    "policy.denials": (PolicyDenials, list[Denial]),
     "events.watch": (EventsWatch, None),
     "lsm.list": (LsmList, list[Denied]),
     "lsm.deny": (LsmDeny, Denied),
@@ -206,6 +232,7 @@ METHODS: dict[str, tuple[type[Params], object]] = {
     "lsm.reset": (LsmReset, Denied),
     "cell.destroy": (CellDestroy, Destroyed),
     "pool.status": (PoolStatus, Status),
+    "pool.reserve": (PoolReserve, str),
     "pool.stop": (PoolStop, None),
     "rpc.discover": (Discover, dict[str, Any]),
 }

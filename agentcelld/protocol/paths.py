@@ -33,6 +33,12 @@ class MayRemove(Request):
     """Ask whether the host no longer uses this lock file, or this entry of `worktrees`."""
 
 
+class IsWorking(Request):
+    """Ask whether this process of the host's works in a grant that is written in place. `path` is empty."""
+
+    pid: int
+
+
 class Adopt(Request):
     """Ask whether creating this HEAD or `.git` is safe, given what its folder holds already."""
 
@@ -68,7 +74,7 @@ class Remove(Request):
     how: Literal["hold", "really", "view", "restore"]
 
 
-Requests = GetGuarded | IsHidden | ReadStaged | MayRemove | Adopt | Hold | Land | Remove
+Requests = GetGuarded | IsHidden | ReadStaged | MayRemove | IsWorking | Adopt | Hold | Land | Remove
 
 
 class Reply(Struct, omit_defaults=True):
@@ -77,6 +83,8 @@ class Reply(Struct, omit_defaults=True):
     # For `GetGuarded`:
     held: list[bytes] = []
     routes: list[bytes] = []  # folders that must not become links
+    agents: list[tuple[bytes, str]] = []  # the places of agents' settings, by their paths on the host
+    names: list[str] = []  # of further files that are protected at any depth, in lower case
     hash_size: int = 20
     hidden: list[bytes] = []
     read_only: list[bytes] = []

@@ -19,7 +19,7 @@ from agentcelld.protocol.errors import InvalidPolicy
 from agentcelld.protocol.messages import check_environment
 from agentcelld.protocol.params import Word
 from agentcelld.protocol.questions import Kind as Decided
-from agentcelld.protocol.rules import FORMS, Endpoint, HttpRule, Published, SecretRule, parse_rule
+from agentcelld.protocol.rules import ANY_PORT, FORMS, Endpoint, HttpRule, Published, SecretRule, parse_rule
 
 Layer = Literal["namespaces", "landlock", "seccomp", "cgroup", "watchdog", "gate", "veth", "supervisor", "audit", "lsm"]
 Net = Literal["none", "host", "gate", "veth"]
@@ -35,7 +35,10 @@ Ports = Annotated[tuple[str | int, ...], Meta(max_length=64)]
 T = TypeVar("T")
 
 _rule_lists = attrgetter(*FORMS)
+_HOME = "/home/agent"
 _MOST_RANGES = 256
+_MOST_UDP_PORTS = 64
+_MOST_SECRETS = 128
 _DEEPEST_PATH = 128
 _SEE_REFERENCE = "`agentcell run --help` lists every key and its form."
 
@@ -54,6 +57,19 @@ class Mount(Struct, frozen=True, forbid_unknown_fields=True):
     dst: str | None = None
 
 
+class Login(Struct, frozen=True, forbid_unknown_fields=True):
+    """An OAuth login that is saved in a JSON file of the user's. A place in that file is a list of keys."""
+
+    secret: str  # the name of the secret that is its access token
+    file: Text
+    token_url: Text
+    access_token: tuple[str, ...]
+    refresh_token: tuple[str, ...]
+    id_token: tuple[str, ...] = ()
+    expires_at: tuple[str, ...] = ()  # in milliseconds of Unix time
+    refreshed_at: tuple[str, ...] = ()  # as in RFC 3339
+
+
 class Caller(Struct, frozen=True, forbid_unknown_fields=True):
     """What a client reports about its environment. Without it, the daemon uses its own."""
 
@@ -61,22 +77,39 @@ class Caller(Struct, frozen=True, forbid_unknown_fields=True):
     network: tuple[tuple[str, Text], ...] = ()  # those that name its proxy and its certificate authorities
     env_files: tuple[Text, ...] = ()
     secret_files: tuple[Text, ...] = ()  # those that hold a secret's value, to show as empty
+    redacted: tuple[tuple[Text, str], ...] = ()  # for some of those, by real path, the text to show instead
     profiles: tuple[Text, ...] = ()  # the files that this policy was read from, to keep read-only
+    files: Annotated[tuple[tuple[Text, Text], ...], Meta(max_length=64)] = ()  # to make in the cell, as (path, content)
+    placeholders: tuple[tuple[str, Text], ...] = ()  # for the secrets whose placeholder those files have to name
+    variables: tuple[tuple[str, Text], ...] = ()  # to set unless `env` does. A value may be a path in /var/cache.
+    secret_urls: tuple[tuple[str, Text], ...] = ()  # (name, SCHEME://HOST:PORT/PATH): that secret goes only to these
+    sourced: tuple[Text, ...] = ()  # the names whose value it can get from a command or the keyring
+    logins: Annotated[tuple[Login, ...], Meta(max_length=16)] = ()  # those that the gate refreshes
 
 
 class ClientKeys:
-    """The keys that name files. The client reads those into the policy, so the daemon never sees these keys."""
+    """The keys that name files and programs. The client resolves those, so the daemon never sees these keys."""
 
     env_file: Annotated[tuple[str, ...], Flag("path", "FILE", "set the variables in a file of K=V lines")]
     profile: Annotated[tuple[str, ...], Flag("word", "NAME|FILE", "a TOML file of these keys, which flags add to")]
+    registries: Annotated[
+        bool, Flag("switch", "", "read the package indexes that your pip, uv, npm, cargo and Go use", needs="network")
+    ]
+    secret_command: Annotated[tuple[str, ...], Flag("word", "NAME=COMMAND", "get a secret's value from this command")]
+    secret_keyring: Annotated[
+        tuple[str, ...], Flag("word", "NAME=SERVICE/ACCOUNT", "get a secret's value from the desktop keyring")
+    ]
 
 
 class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     """A policy as it reaches the daemon, after the client has made its paths absolute and read its files."""
 
-    workspace: Annotated[str | None, Flag("path", "DIR", "writable at /home/agent", needs="env")] = None
+    workspace: Annotated[str | None, Flag("path", "DIR", "writable as the cell's home", needs="env")] = None
     project: Annotated[
         str | None, Flag("path", "DIR", "writable at its own path, and where commands start", needs="env")
+    ] = None
+    home: Annotated[
+        str | None, Flag("path", "DIR", "the path of the cell's home (/home/agent); ~ is the path of yours")
     ] = None
     ro: Annotated[tuple[str, ...], Flag("path", "PATH", "read-only at /mnt/NAME")] = ()
     rw: Annotated[tuple[str, ...], Flag("path", "PATH", "writable at /mnt/NAME", needs="env")] = ()
@@ -84,7 +117,10 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         tuple[str | Mount, ...], Flag("mount", "SRC[:DST]", "writable at DST, by default its host path", needs="env")
     ] = ()
     bind_ro: Annotated[
-        tuple[str | Mount, ...], Flag("mount", "SRC[:DST]", "read-only at DST, by default its host path")
+        tuple[str | Mount, ...], Flag("mount", "SRC[:DST]", "read-only at DST, by default its host path", needs="env")
+    ] = ()
+    dir: Annotated[
+        tuple[str, ...], Flag("path", "DIR", "a folder to enter, with only what is granted in it", needs="env")
     ] = ()
     overlay: Annotated[
         tuple[str | Mount, ...], Flag("mount", "SRC[:DST]", "copy-on-write at DST, by default /mnt/NAME", needs="env")
@@ -117,7 +153,12 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     pids: Annotated[int, Meta(ge=1), Flag("number", "N", "processes and threads (2048)")] = 2048
     io_rbps: Annotated[Size | None, Flag("size", "SIZE", "bytes read a second from the grants' disks")] = None
     io_wbps: Annotated[Size | None, Flag("size", "SIZE", "bytes written a second to the grants' disks")] = None
-    tmp_size: Annotated[Size, Flag("size", "SIZE", "the size of /tmp and of each other scratch folder (1G)")] = "1G"
+    tmp_size: Annotated[
+        Size | None, Flag("size", "SIZE", "the size of /tmp and of each other scratch folder (what mem allows)")
+    ] = None
+    changes_size: Annotated[
+        Size | None, Flag("size", "SIZE", "the disk space that copy-on-write changes may take (half of what is free)")
+    ] = None
     net: Annotated[
         Net | None,
         Flag("word", "MODE", "none (loopback only), gate (which the rules below imply), veth or host", needs="network"),
@@ -126,7 +167,10 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     egress: Annotated[
         Rules | None,
         Flag(
-            "rule", "HOST[:PORT]", "allow a name, *.name, *, address or range; port 443, or * for all", needs="network"
+            "rule",
+            "HOST[:PORT]",
+            "allow a name, *.name, *, address or range; port 443, or * for all; or udp:HOST:PORT",
+            needs="network",
         ),
     ] = None
     egress_deny: Annotated[Rules, Flag("rule", "HOST[:PORT]", "deny it, whatever else allows it", needs="network")] = ()
@@ -141,6 +185,9 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         Rules,
         Flag("rule", "NAME@HOST", "your variable reaches that host; the cell sees a placeholder", needs="network"),
     ] = ()
+    intercept: Annotated[
+        bool, Flag("switch", "", "look inside TLS to every host, so that none leads to another", needs="network")
+    ] = False
     publish: Annotated[
         Ports, Flag("rule", "HOSTPORT:PORT", "reach a port of the cell from the host's loopback", needs="network")
     ] = ()
@@ -152,6 +199,7 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         tuple[str, ...], Flag("word", "NAME", "allow a system call that is denied by default")
     ] = ()
     deny_syscall: Annotated[tuple[str, ...], Flag("word", "NAME", "deny one more system call")] = ()
+    nested: Annotated[bool, Flag("switch", "", "let tools such as bubblewrap start a sandbox of their own")] = False
     on_trip: Annotated[OnTrip, Flag("word", "OUTCOME", "what a denied call does: errno (the default) or kill")] = (
         "errno"
     )
@@ -162,6 +210,9 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     audit: Annotated[
         tuple[Audited, ...], Flag("word", "KIND,...", "report exec, open or trip events with no root helper")
     ] = ()
+    explain: Annotated[
+        bool, Flag("switch", "", "watch every path and connection, to say what a failed command lacked", needs="env")
+    ] = False
     secure: Annotated[bool, Flag("switch", "", "have the root helper deny /etc/shadow and /etc/gshadow")] = False
     deny: Annotated[tuple[Text, ...], Flag("word", "PREFIX", "and every path of the cell's at or under this one")] = ()
     isolation: Annotated[
@@ -171,12 +222,20 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     caller: Caller = Caller()
 
     @property
+    def cell_home(self) -> str:
+        return os.path.normpath(self.home) if self.home else _HOME
+
+    def in_cell(self, path: str) -> str:
+        """Expand a leading `~` in a path of the cell's."""
+        return self.cell_home + path[1:] if path.partition("/")[0] == "~" else path
+
+    @property
     def shows_toolchains(self) -> bool:
         return self.project is not None and self.rootfs is None if self.toolchains is None else self.toolchains
 
     @property
     def network(self) -> Net:
-        return self.net or ("gate" if self.ask or any(_rule_lists(self)) else "none")
+        return self.net or ("gate" if self.ask or self.intercept or any(_rule_lists(self)) else "none")
 
     @property
     def is_landlock_tier(self) -> bool:
@@ -191,6 +250,10 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     @property
     def copies_project(self) -> bool:
         return self.project is not None and (self.changes or self.base) is not None
+
+    @property
+    def keeps_changes(self) -> bool:
+        return self.changes in ("keep", "commit")
 
     @property
     def has_overlays(self) -> bool:
@@ -218,10 +281,7 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
     def endpoints(self) -> tuple[Endpoint, ...]:
         """The endpoints of `egress`, and those that other rules imply. A denial for every host implies none."""
-        denying = [rule for rule in self.parsed("http_deny", HttpRule) if rule.endpoint.hosts != "*"]
-        implying: tuple[HttpRule | SecretRule, ...]
-        implying = (*self.parsed("http_allow", HttpRule), *denying, *self.parsed("secret", SecretRule))
-        return tuple(dict.fromkeys([*self.parsed("egress", Endpoint), *(rule.endpoint for rule in implying)]))
+        return _endpoints(self.egress or (), self.http_allow, self.http_deny, self.secret)
 
     def size_of(self, key: str) -> int:
         return parse_size(key, getattr(self, key))
@@ -231,9 +291,8 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         single = (("workspace", self.workspace), ("project", self.project), ("rootfs", self.rootfs))
         named = [(key, path) for key, path in single if path is not None]
         named += [(key, path) for key in ("ro", "rw", "device", "socket") for path in getattr(self, key)]
-        return named + [
-            (key, as_mount(bind).src) for key in ("bind", "bind_ro", "overlay") for bind in getattr(self, key)
-        ]
+        named += [(key, as_mount(bind).src) for key in ("bind", "bind_ro", "overlay") for bind in getattr(self, key)]
+        return named + [("dir", path) for path in self.dir]
 
 
 @lru_cache(maxsize=256)
@@ -241,12 +300,21 @@ def _parse_rules(key: str, texts: tuple[str | int, ...]) -> tuple[object, ...]:
     return tuple(dict.fromkeys(parse_rule(key, text) for text in texts))
 
 
+@lru_cache(maxsize=64)
+def _endpoints(egress: Rules, http_allow: Rules, http_deny: Rules, secret: Rules) -> tuple[Endpoint, ...]:
+    policy = Policy(egress=egress, http_allow=http_allow, http_deny=http_deny, secret=secret)
+    denying = [rule for rule in policy.parsed("http_deny", HttpRule) if rule.endpoint.hosts != "*"]
+    implying: tuple[HttpRule | SecretRule, ...]
+    implying = (*policy.parsed("http_allow", HttpRule), *denying, *policy.parsed("secret", SecretRule))
+    return tuple(dict.fromkeys([*policy.parsed("egress", Endpoint), *(rule.endpoint for rule in implying)]))
+
+
 def parse_policy(given: dict[str, object]) -> Policy:
     for key in given:
         if key not in Policy.__struct_fields__:
             check_key(key)
-            remedy = "The CLI and the SDK do that; over RPC, send what it holds."
-            raise InvalidPolicy(f"`{key}` names a file that the client has to read", remedy)
+            remedy = "The CLI and the SDK do that as they ask for a cell; over RPC, send what it stands for."
+            raise InvalidPolicy(f"`{key}` is a key that the client has to resolve", remedy)
     try:
         policy = msgspec.convert({key: value for key, value in given.items() if value is not None}, Policy)
         check_environment(policy.env)
@@ -254,13 +322,15 @@ def parse_policy(given: dict[str, object]) -> Policy:
         raise _explain(error) from None
     for key, path in policy.paths() + [("audit_file", path) for path in policy.audit_files]:
         check_path(key, path)
-    for key in ("tmp_size", "mem", "io_rbps", "io_wbps"):
+    for key, path in [("home", policy.home or _HOME), *(("caller.files", path) for path, _ in policy.caller.files)]:
+        check_path(key, policy.in_cell(path))
+    for key in ("tmp_size", "mem", "changes_size", "io_rbps", "io_wbps"):
         if getattr(policy, key) is not None:
             policy.size_of(key)
     if policy.changes and not policy.has_overlays:
         remedy = "Give one of those. A workspace and other writable grants are always written in place."
         raise InvalidPolicy("`changes` needs a `project`, an `overlay` or a `base`", remedy)
-    if keys := [key for key in FORMS if policy.parsed(key, object)]:
+    if keys := [key for key in FORMS if policy.parsed(key, object)] + ["intercept"] * policy.intercept:
         _check_network(policy, keys)
     if policy.net in ("host", "veth") and (blind := [kind for kind in policy.decide if kind in ("connect", "http")]):
         remedy = "Use `egress` rules in place of `net`, or decide on less: decide_on=['exec', 'syscall']."
@@ -271,10 +341,15 @@ def parse_policy(given: dict[str, object]) -> Policy:
 def _check_network(policy: Policy, keys: list[str]) -> None:
     if policy.net in ("none", "host"):
         raise InvalidPolicy(f"`{keys[0]}` cannot be enforced with net={policy.net}", "Leave out `net`.")
-    if policy.net == "veth" and (needy := [key for key in keys if key in ("http_allow", "http_deny", "secret")]):
+    if policy.net == "veth" and (
+        needy := [key for key in keys if key in ("http_allow", "http_deny", "secret", "intercept")]
+    ):
         raise InvalidPolicy(f"`{needy[0]}` cannot be enforced with net=veth", "Leave out `net`, for the gate.")
     if sum(not isinstance(endpoint.hosts, str) for endpoint in policy.endpoints()) > _MOST_RANGES:
         raise InvalidPolicy(f"a policy can allow {_MOST_RANGES} addresses and ranges", "Join them into wider ranges.")
+    _check_udp(policy)
+    if len({rule.name for rule in policy.parsed("secret", SecretRule)}) > _MOST_SECRETS:
+        raise InvalidPolicy(f"a policy can have {_MOST_SECRETS} secrets", "Give a cell only those that it needs.")
     for rule in policy.parsed("secret", SecretRule):
         if rule.name in policy.env:
             raise InvalidPolicy(f"{rule.name} is both a `secret` and in `env`", "Send its value in `secrets` alone.")
@@ -285,6 +360,16 @@ def _check_network(policy: Policy, keys: list[str]) -> None:
         if published.port in policy.parsed("host_port", int):
             message = f"port {published.port} of the cell is in both `publish` and `host_port`"
             raise InvalidPolicy(message, "Publish a server of the cell's that listens on another.")
+
+
+def _check_udp(policy: Policy) -> None:
+    allowed = [rule for rule in policy.parsed("egress", Endpoint) if rule.udp]
+    if policy.net == "veth" and (allowed or any(rule.udp for rule in policy.parsed("egress_deny", Endpoint))):
+        message = "with net=veth, every rule holds for TCP and UDP alike"
+        raise InvalidPolicy(message, "Leave out `udp:`, or leave out `net`, for the gate.")
+    ports = {rule.port for rule in allowed}
+    if ANY_PORT in ports or len(ports) > _MOST_UDP_PORTS:
+        raise InvalidPolicy(f"`egress` can allow {_MOST_UDP_PORTS} UDP ports", "List each port, or use net=veth.")
 
 
 def _explain(error: ValueError) -> InvalidPolicy:

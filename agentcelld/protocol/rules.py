@@ -92,6 +92,7 @@ class Endpoint:
 
     hosts: str | Network
     port: int
+    udp: bool = False
 
     @classmethod
     def parse(cls, text: str) -> "Endpoint":
@@ -99,6 +100,17 @@ class Endpoint:
             raise ValueError("it is a URL")
         hosts, port = _split(text)
         return cls(_parse_hosts(hosts), HTTPS if port is None else ANY_PORT if port == "*" else parse_port(port))
+
+    @classmethod
+    def parse_with_protocol(cls, text: str) -> "Endpoint":
+        """Parse an endpoint that may have `udp:` before it. `udp:80` is a port of a host that is called udp."""
+        place = text[4:]
+        if text[:4].lower() != "udp:" or place.isdigit() or place == "*":
+            return cls.parse(text)
+        endpoint = cls.parse(place)
+        if _split(place)[1] is None:
+            raise ValueError("a UDP rule needs a port")
+        return cls(endpoint.hosts, endpoint.port, udp=True)
 
     def names(self, host: Host) -> bool:
         if self.hosts == "*":
@@ -113,7 +125,7 @@ class Endpoint:
         return self.port in (port, ANY_PORT) and self.names(host)
 
     def covers(self, other: "Endpoint") -> bool:
-        return self.port in (other.port, ANY_PORT) and self._covers_hosts(other)
+        return self.udp == other.udp and self.port in (other.port, ANY_PORT) and self._covers_hosts(other)
 
     def overlaps(self, other: "Endpoint") -> bool:
         ports = self.port == other.port or ANY_PORT in (self.port, other.port)
@@ -126,7 +138,9 @@ class Endpoint:
 
     def __str__(self) -> str:
         single = not isinstance(self.hosts, str) and self.hosts.num_addresses == 1
-        return authority(str(self.hosts).partition("/")[0] if single else self.hosts, self.port or "*")
+        return "udp:" * self.udp + authority(
+            str(self.hosts).partition("/")[0] if single else self.hosts, self.port or "*"
+        )
 
 
 def _parse_hosts(text: str) -> str | Network:
@@ -201,7 +215,10 @@ class Published:
         return f"{authority(self.address, self.host_port)}:{self.port}"
 
 
-_ENDPOINT = (Endpoint.parse, "api.example.com, '*.example.com:22', '192.0.2.0/24:*' or '[2001:db8::1]:80'")
+_ENDPOINT = (
+    Endpoint.parse_with_protocol,
+    "api.example.com, '*.example.com:22', '192.0.2.0/24:*', '[2001:db8::1]:80' or udp:example.com:123",
+)
 _HTTP = (HttpRule.parse, "'GET api.example.com/v1/*' or '* example.com:80/docs/*'")
 FORMS = {
     "egress": _ENDPOINT,

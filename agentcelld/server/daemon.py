@@ -4,8 +4,10 @@ import errno
 import logging
 import os
 import resource
+import select
 import signal
 import socket
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -21,9 +23,9 @@ from agentcelld.cell.delegation import words
 from agentcelld.cell.factory import Factory
 from agentcelld.cell.forks import Zygote
 from agentcelld.cell.identity import Identity
-from agentcelld.cell.registry import Capacity
 from agentcelld.cell.remedies import NoNamespaces
-from agentcelld.kernel import landlock, process
+from agentcelld.cell.slots import Capacity
+from agentcelld.kernel import landlock, process, seccomp
 from agentcelld.kernel.libc import MACHINE
 from agentcelld.lease import LeaseManager
 from agentcelld.lsm.client import HelperClient
@@ -36,6 +38,10 @@ from agentcelld.protocol.policy import Policy
 from agentcelld.server import session
 from agentcelld.server.state import DaemonState
 from agentcelld.server.tiers import TierSelector
+
+_MACHINE_MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+_ACCEPTS_AT_ONCE = 8
+_SWITCH_INTERVAL = 0.0002  # The loop waits this long for a busy thread after each of its system calls.
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +59,7 @@ class Settings:
 
 async def run(sock: socket.socket, settings: Settings, ready: Callable[[], None]) -> None:
     shortage.keep_spare()  # Done early, since only a low-numbered descriptor is usable under every limit.
+    sys.setswitchinterval(_SWITCH_INTERVAL)
     identity, bus = Identity(), Bus()
     cgroups = Cgroups.find(
         identity.uid if identity.root else None
@@ -87,27 +94,31 @@ async def run(sock: socket.socket, settings: Settings, ready: Callable[[], None]
 
 async def _serve(sock: socket.socket, settings: Settings, state: DaemonState, ready: Callable[[], None]) -> None:
     if settings.path is None:
-        await session.serve(sock, state)
+        await session.serve(sock, state, heartbeat=True)
         return state.stop()
     try:
-        await state.pool.check_can_build(state.policy, state.host)
+        with state.inhibit_idle_exit():
+            await state.pool.check_can_build(state.policy, state.host)
         ready()
     except NoNamespaces as refusal:  # Clients may still ask for the other tier.
         ready()
         log.warning("%s", refusal)
     sock.setblocking(False)
+    pending = select.poll()
+    pending.register(sock, select.POLLIN)
     while True:
         await trio.lowlevel.wait_readable(sock.fileno())
         try:
-            client = sock.accept()[0]
+            for _ in range(_ACCEPTS_AT_ONCE):  # One a round would starve new clients while the loop is busy.
+                state.nursery.start_soon(session.serve, sock.accept()[0], state)
+                if not pending.poll(0):
+                    break
         except OSError as error:
             if error.errno in shortage.NO_DESCRIPTORS:
                 await _reject_next(sock, error)
             elif error.errno not in (errno.EAGAIN, errno.ECONNABORTED):
                 log.warning("cannot accept a client: %s", error.strerror)
                 await trio.sleep(0.1)
-        else:
-            state.nursery.start_soon(session.serve, client, state)
 
 
 async def _reject_next(listener: socket.socket, cause: OSError) -> None:
@@ -130,18 +141,20 @@ def _describe_host(identity: Identity, cgroups: Cgroups | None, settings: Settin
         root=identity.root,
         open_files=open_files,
         memory=_memory(),
+        machine_memory=_MACHINE_MEMORY,
         cpus=len(os.sched_getaffinity(0)),
         controllers=cgroups.controllers if cgroups else frozenset(),
         installed=installation() + ((settings.audit_file,) if settings.audit_file else ()),
         settings=(places.config_folder(),),
         private=(places.state_folder(),),
         sockets=tuple(sorted(map(os.path.realpath, sockets))),
+        can_supervise=not seccomp.has_inherited_listener(),
     )
 
 
 def _memory() -> int:
     """Return the machine's memory in bytes, or the container's limit if that is less."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    sizes = [_MACHINE_MEMORY]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         sizes += [int(word) for word in words(Path("/sys/fs/cgroup", name)) if word.isdigit()]
     return min(sizes)

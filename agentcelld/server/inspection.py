@@ -9,7 +9,7 @@ import trio
 from agentcelld.lease import Lease
 from agentcelld.plan.host import Host
 from agentcelld.plan.plan import Plan
-from agentcelld.plan.spec import Cover, Filesystem, Grant, Step, System
+from agentcelld.plan.spec import GENERATED, Cover, Filesystem, Grant, Step, System, redacted_copy
 from agentcelld.protocol.errors import Error
 from agentcelld.protocol.messages import Usage
 from agentcelld.protocol.methods import CellInfo, Inspection, MountInfo, PlanInfo
@@ -47,6 +47,8 @@ def _describe(node: Step) -> MountInfo | None:
             return MountInfo(node.dst, "system", node.src)
         case Filesystem():
             return MountInfo(node.dst, node.kind, None)
+        case Cover() if node.src.startswith(GENERATED) and node.src != redacted_copy(node.dst):
+            return None
         case Cover():
             return MountInfo(node.dst, "read-only" if node.src == node.dst else "hidden", None)
     return None

@@ -13,17 +13,17 @@ def listing(leases: LeaseManager, start: str | None) -> list[Denied]:
 
 
 async def change(call: Call, lease: Lease, params: LsmDeny | LsmAllow | LsmReset) -> None:
-    layout = lease.plan.layout
+    policy, layout = lease.policy, lease.plan.layout
 
     def changed(denied: tuple[str, ...]) -> tuple[str, ...]:
         if isinstance(params, LsmReset):
             return lease.plan.denied
         if isinstance(params, LsmDeny):
-            return with_prefixes(denied, params.prefixes, layout)
+            return with_prefixes(denied, params.prefixes, policy, layout)
         for prefix in params.prefixes:
-            if (forms := forms_of(prefix, layout))[0] not in denied:
+            if (forms := forms_of(prefix, policy, layout))[0] not in denied:
                 raise NotFound(f"{lease.name} has no rule for {prefix}", "`agentcell lsm ls` shows what can be lifted.")
-            denied = tuple(rule for rule in denied if set(forms).isdisjoint(forms_of(rule, layout)))
+            denied = tuple(rule for rule in denied if set(forms).isdisjoint(forms_of(rule, policy, layout)))
         return denied
 
     await lease.registration.deny(changed)

@@ -6,6 +6,8 @@ requests, and must not wait. If more is to be done, it returns a continuation, w
 
 import os
 import re
+import resource
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from types import NoneType
@@ -15,6 +17,7 @@ from msgspec import UNSET, Raw
 from msgspec.structs import replace
 
 from agentcelld import rpc
+from agentcelld.cell.slots import Claim
 from agentcelld.lease import CellRequest, Lease, LeaseManager
 from agentcelld.plan import shortage
 from agentcelld.plan.planner import make_plan
@@ -23,11 +26,12 @@ from agentcelld.protocol.errors import CellLost, Conflict, InvalidRequest, Unsup
 from agentcelld.protocol.jsonrpc import Call
 from agentcelld.protocol.messages import Control, Exec, Job, JobKill, JobList, Result, Task
 from agentcelld.protocol.params import Params
-from agentcelld.protocol.policy import Policy, parse_policy
+from agentcelld.protocol.policy import Policy
 from agentcelld.protocol.version import VERSION
-from agentcelld.server import lsm_methods
+from agentcelld.server import explaining, lsm_methods
 from agentcelld.server.discover import describe
 from agentcelld.server.inspection import ask_usage, describe_all, inspect
+from agentcelld.server.large_requests import read_policy
 from agentcelld.server.peers import Peer
 from agentcelld.server.relay import Relay
 from agentcelld.server.state import DaemonState
@@ -36,6 +40,8 @@ from agentcelld.server.watching import Watcher
 from agentcelld.supervisor.router import PendingDecisions
 
 Continuation = Callable[[], Awaitable[None]]
+
+_NO_KEYS = Policy()
 
 
 class Methods:
@@ -62,11 +68,9 @@ class Methods:
     def waiting_input(self) -> int:
         return sum(relay.waiting_input for relay in self.relays.values())
 
-    def begin(self, call: Call, alone: bool) -> Continuation | None:
+    def begin(self, call: Call, params: Params, alone: bool) -> Continuation | None:
         """Answer the call, or return a continuation that will. `alone` says that no other request is unanswered."""
-        if call.method not in methods.METHODS:
-            raise call.unknown()
-        match params := call.parse(methods.METHODS[call.method][0]):
+        match params:
             case Task():
                 return self._begin_task(call, params)
             case Control():
@@ -74,7 +78,7 @@ class Methods:
                     raise jsonrpc.not_running(params.request)
                 self.relays[params.request].forward(call, params)
             case methods.CellCreate():
-                return partial(self._create, call, params, self._policy(params.policy))
+                return partial(self._create, call, params)
             case methods.CellDestroy():
                 return partial(_destroy, call, self._leases.find(params.cell), params.failed)
             case methods.CellTighten():
@@ -85,8 +89,9 @@ class Methods:
                 router.offer(self.pending)
                 call.reply(None)
             case methods.CellDenials():
-                network = self._leases.find(params.cell).network
-                call.reply(network.denials(params.since) if network else ())
+                return partial(_list_denials, call, self._leases.find(params.cell), params)
+            case methods.PolicyWhy() | methods.PolicyDenials():
+                return partial(self._explain, call, params)
             case methods.LsmList():
                 call.reply(lsm_methods.listing(self._leases, params.cell))
             case methods.LsmDeny() | methods.LsmAllow() | methods.LsmReset():
@@ -105,6 +110,8 @@ class Methods:
                 return partial(self._list, call)
             case methods.PoolStatus():
                 call.reply(self._status())
+            case methods.PoolReserve():
+                return partial(self._reserve, call, params.cells)
             case methods.PoolStop():
                 call.reply(None)
                 self._state.stop()
@@ -114,10 +121,10 @@ class Methods:
                 return partial(self._work_on_changes, call, params)
         return None
 
-    def _policy(self, given: dict[str, object] | None) -> Policy:
+    async def _policy(self, given: dict[str, object] | None) -> Policy:
         if given is None:
             return self._state.policy
-        policy = parse_policy(given)
+        policy = await read_policy(given) if given else _NO_KEYS
         self._peer.check_view(policy)
         return policy
 
@@ -131,41 +138,40 @@ class Methods:
 
     def _begin_task(self, call: Call, task: Task) -> Continuation:
         if task.fds:
-            call.check_pipes()
-        target: Lease | Policy
-        if isinstance(task, Exec) and task.cell is None:
-            target = self._policy(task.policy)
-        else:
-            target = self._open_cell(call, task.cell)
+            call.check_pipes(task.pipe_count)
+        target = None if isinstance(task, Exec) and task.cell is None else self._open_cell(call, task.cell)
         key = call if call.id is UNSET else call.id
         self.relays[key] = Relay(call, task, self._connection, self._progress)
         return partial(self._run_task, key, target)
 
-    async def _run_task(self, key: object, target: Lease | Policy) -> None:
+    async def _run_task(self, key: object, target: Lease | None) -> None:
         relay = self.relays[key]
         try:
             with relay.scope:
                 await trio.lowlevel.checkpoint_if_cancelled()
-                if isinstance(target, Lease):
+                if target:
                     await _run_in_open(relay, target)
                 else:  # Pipes and input cannot be sent twice, so they wait for proof that the cell lives.
-                    await self._run_fresh(relay, target, confirm=relay.task.fds or relay.task.stream)
+                    await self._run_fresh(relay, confirm=relay.task.fds or relay.task.stream)
             if relay.scope.cancelled_caught:
                 relay.reply(relay.withdrawn())
         finally:
             self.relays.pop(key).close()
 
-    async def _run_fresh(self, relay: Relay, policy: Policy, confirm: bool) -> None:
+    async def _run_fresh(self, relay: Relay, confirm: bool) -> None:
         """Run a command in a new cell.
 
         If that cell died before it read the request, try once more with a confirmed one.
         """
         assert isinstance(relay.task, Exec)
         secrets = self._secrets(relay.task.policy, relay.task.secrets)
-        policy = await self._state.tiers.resolve(policy)
+        policy = await self._state.tiers.resolve(await self._policy(relay.task.policy))
         request = CellRequest(
             policy, secrets, self._host, "fresh", argv=relay.task.argv, confirm=confirm, pending=self.pending
         )
+        # A command that asks its client may be waiting for the very request that waits for its cell.
+        request.claim = Claim(self._peer.pid, not policy.decide, relay.task.reservation)
+        request.name = self._leases.free_name(relay.task.name) if relay.task.name else ""
         async with self._leases.open(request) as lease:
             try:
                 result = await relay.run(lease, lease.cell.control)
@@ -179,13 +185,14 @@ class Methods:
             else:
                 await _complete_result(lease, result)
                 return relay.reply(result)
-        return await self._run_fresh(relay, policy, confirm=True)
+        return await self._run_fresh(relay, confirm=True)
 
-    async def _create(self, call: Call, params: methods.CellCreate, policy: Policy) -> None:
+    async def _create(self, call: Call, params: methods.CellCreate) -> None:
         secrets = self._secrets(params.policy, params.secrets)
-        policy = await self._state.tiers.resolve(policy)
+        policy = await self._state.tiers.resolve(await self._policy(params.policy))
         request = CellRequest(policy, secrets, self._host, "detached" if params.detached else "open")
         request.name, request.pending = params.name or request.name, None if params.detached else self.pending
+        request.claim = Claim(self._peer.pid)
 
         async def hold(task_status: trio.TaskStatus[Lease]) -> None:
             async with self._leases.open(request) as lease:
@@ -197,6 +204,19 @@ class Methods:
         lease = await (self._state.nursery if params.detached else self._nursery).start(hold)
         assert isinstance(lease, Lease)
         call.reply(_created(lease))
+
+    async def _reserve(self, call: Call, count: int) -> None:
+        slots, name = self._leases.slots, os.urandom(8).hex()
+
+        async def hold(task_status: trio.TaskStatus[None]) -> None:
+            with await slots.take(Claim(self._peer.pid, will_end=True), count) as stack:
+                slots.reservations[name] = count
+                stack.callback(slots.reservations.pop, name)
+                task_status.started()
+                await trio.sleep_forever()
+
+        await self._nursery.start(hold)
+        call.reply(name)
 
     async def _work_on_changes(self, call: Call, params: Params) -> None:
         async def pass_on(method: str, notice: Raw) -> None:
@@ -236,11 +256,23 @@ class Methods:
         if params.cell is not None:
             lease = self._leases.find(params.cell)
             return call.reply(inspect(lease.name, lease.policy, lease.plan, lease.layers, self._host))
-        policy = await self._state.tiers.resolve(self._policy(params.policy))
+        policy = await self._state.tiers.resolve(await self._policy(params.policy))
         shortage.check_headroom()
         plan = make_plan(policy, self._host)
         layers = tuple(dict.fromkeys(plan.layers + policy.helper_layers))
         return call.reply(inspect(None, policy, plan, layers, self._host))
+
+    async def _explain(self, call: Call, params: methods.PolicyWhy | methods.PolicyDenials) -> None:
+        if isinstance(params, methods.PolicyDenials) and params.cell is not None:
+            lease = self._leases.find(params.cell)
+            policy, plan = lease.policy, lease.plan
+        else:
+            policy = await self._state.tiers.resolve(await self._policy(params.policy))
+            shortage.check_headroom()
+            plan = make_plan(policy, self._host)
+        if isinstance(params, methods.PolicyWhy):
+            return call.reply(await explaining.why(policy, plan, self._host, params.subject))
+        return call.reply(await explaining.denials_in(policy, plan, self._host, params))
 
     def _hello(self, hello: methods.Hello) -> methods.Greeting:
         if _release(hello.version) > _release(VERSION):
@@ -252,22 +284,30 @@ class Methods:
         self._host = replace(
             host, installed=_with(host.installed, hello.prefix), settings=_with(host.settings, hello.config)
         )
-        return methods.Greeting(VERSION)
+        return methods.Greeting(VERSION, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
 
     def _status(self) -> methods.Status:
         pool, leases = self._state.pool, self._leases
         most, policy = leases.capacity.max_cells, self._state.policy
         project = None if policy.copies_project else policy.project
-        load = pool.ready, leases.busy, leases.waiting, pool.size, most
+        load = pool.ready, leases.slots.busy, leases.slots.waiting, pool.size, most
         return methods.Status(*load, os.getpid(), VERSION, project, policy.ask)
 
 
 async def _run_in_open(relay: Relay, lease: Lease) -> None:
-    monitor = lease.cell.connect()
+    monitor, began = lease.cell.connect(), time.time()
     try:
-        relay.reply(await relay.run(lease, monitor))
+        result = await relay.run(lease, monitor)
+        if result.denials is not UNSET:
+            result.denials = await explaining.denials_of(lease, await explaining.fetch_attempts(lease, began), began)
+        relay.reply(result)
     finally:
         monitor.close()
+
+
+async def _list_denials(call: Call, lease: Lease, params: methods.CellDenials) -> None:
+    attempts = await explaining.fetch_attempts(lease, params.since)
+    call.reply(await explaining.denials_of(lease, attempts, params.since, params.blind))
 
 
 async def _complete_result(lease: Lease, result: Result) -> None:
@@ -275,13 +315,16 @@ async def _complete_result(lease: Lease, result: Result) -> None:
 
     Once the client has that result, nothing is writing to a grant, and all that the cell sent has been passed on.
     """
-    if result.background or lease.changeset or (lease.paths and lease.paths.has_held):
-        lease.succeeded = result.exit_code == 0
+    changeset, lease.succeeded = lease.changeset, result.exit_code == 0
+    attempts = [] if result.denials is UNSET else await explaining.fetch_attempts(lease)
+    if result.background or (lease.paths and lease.paths.has_held) or (changeset and changeset.will_be_read()):
         result.background, result.changes = False, await lease.finish() or UNSET
         result.held_back = lease.held_back or UNSET
+    elif changeset:
+        result.changes = await changeset.finish(lease.succeeded)
     await lease.flush(deliver=not result.signal)
-    if lease.network:
-        result.denials = lease.network.denials()
+    if lease.network or attempts:
+        result.denials = await explaining.denials_of(lease, attempts)
     lease.emit_end()
 
 

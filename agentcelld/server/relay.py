@@ -16,7 +16,7 @@ from agentcelld.common.stream import MAX_LINE, close_all
 from agentcelld.lease import Lease
 from agentcelld.protocol import jsonrpc, limits
 from agentcelld.protocol.errors import Error, InvalidRequest
-from agentcelld.protocol.messages import Control, Exec, Input, Output, Result, Signal, Stopped, Task
+from agentcelld.protocol.messages import Blocked, Control, Exec, Input, Note, Output, Result, Signal, Stopped, Task
 
 _TASK_ID = 0
 _FATAL = (SIGHUP, SIGINT, SIGQUIT, SIGKILL, SIGTERM)
@@ -64,6 +64,7 @@ class Relay:
         return Result(128 + self._withdrawn_by, self._withdrawn_by, "", "", False, False, False, 0.0, (), False)
 
     async def run(self, lease: Lease, monitor: rpc.Connection) -> Result:
+        await self._stop_if_given_up()
         self._send_task(monitor)
         deadline = trio.current_time() + self.task.timeout + _GRACE if self.task.timeout else None
         while True:
@@ -71,11 +72,17 @@ class Relay:
             if message.method:
                 await self._notify(message)
             elif message.id == _TASK_ID or message.id is None:
-                return replace(
-                    message.outcome(Result), layers=lease.layers, denials=UNSET, changes=UNSET, held_back=UNSET
-                )
+                await self._stop_if_given_up()
+                result = message.outcome(Result)
+                denials = UNSET if result.denials is UNSET else ()
+                return replace(result, layers=lease.layers, denials=denials, changes=UNSET, held_back=UNSET)
             else:
                 self._answer_control(message)
+
+    async def _stop_if_given_up(self) -> None:
+        """A command must not start, nor its changes be committed, once its client has given up."""
+        if self._client.has_hung_up():
+            await trio.sleep_forever()  # The session is about to cancel this task.
 
     def may_start_again(self) -> bool:
         """Whether the monitor died without having read the request."""
@@ -91,12 +98,16 @@ class Relay:
         self.waiting_input = 0
 
     def _send_task(self, monitor: rpc.Connection) -> None:
-        task = replace(self.task, cell=None, policy=None, secrets={}) if isinstance(self.task, Exec) else self.task
+        task = (
+            replace(self.task, cell=None, policy=None, secrets={}, reservation=None, name=None)
+            if isinstance(self.task, Exec)
+            else self.task
+        )
         line = jsonrpc.request(task.method, task, _TASK_ID)
         if len(line) > MAX_LINE:
             raise InvalidRequest("the request is too long", "Pass large input through a pipe, with `fds`.")
-        for number, fd in enumerate(self.call.fds):
-            pipes.share(fd, written=number > 0)
+        for fd in self.call.fds:
+            pipes.share(fd)
         monitor.post(line, self.call.fds)
         close_all(self.call.fds)
         for early in self._early:
@@ -106,11 +117,15 @@ class Relay:
     async def _notify(self, message: rpc.Incoming) -> None:
         if self.call.id is UNSET:
             return
-        params: Output | Stopped
+        params: Output | Stopped | Note | Blocked
         if message.method == "exec.output" and self.task.stream:
             params = rpc.decode_untrusted(message.params, Output)
         elif message.method == "exec.stopped":
             params = rpc.decode_untrusted(message.params, Stopped)
+        elif message.method == "exec.note" and getattr(self.task, "live_notes", False):
+            params = rpc.decode_untrusted(message.params, Note)
+        elif message.method == "exec.blocked" and getattr(self.task, "live_notes", False):
+            params = rpc.decode_untrusted(message.params, Blocked)
         else:
             raise rpc.lost("sent a message that was not asked for")
         self._client.post(jsonrpc.request(message.method, replace(params, request=self.call.id)))

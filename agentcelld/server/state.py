@@ -41,7 +41,7 @@ class DaemonState:
     async def stop_when_idle(self, seconds: float) -> None:
         while True:
             await trio.sleep(seconds / 10 if seconds else math.inf)
-            if self.leases.busy or self._idle_inhibitors:
+            if self.leases.slots.busy or self._idle_inhibitors:
                 self.active_at = trio.current_time()
             elif trio.current_time() - self.active_at >= seconds:
                 return self.stop()

@@ -13,8 +13,9 @@ from agentcelld.plan.unenforceable import refusal
 from agentcelld.protocol.errors import Denied, InvalidRequest, Unsupported
 from agentcelld.protocol.events import Tighten
 from agentcelld.protocol.messages import Lower
-from agentcelld.protocol.policy import Policy, parse_policy
+from agentcelld.protocol.policy import Policy
 from agentcelld.protocol.rules import FORMS
+from agentcelld.server.large_requests import read_policy
 
 _NETWORK = ("net", *FORMS)
 
@@ -27,19 +28,22 @@ async def tighten(leases: LeaseManager, lease: Lease, given: dict[str, object]) 
     keys = [key for key, value in given.items() if value is not None]
     if not keys:
         raise InvalidRequest("nothing was given to tighten", "For no network, give net=none.")
-    requested = parse_policy(given)
+    requested = await read_policy(given)
     for key in keys:
         if key not in (*_NETWORK, "hide", *LOWERABLE):
             raise Unsupported(f"`{key}` cannot be changed in a running cell", "Start a new cell with it.")
     if requested.hide and lease.policy.is_landlock_tier:
         raise refusal("`hide`", "mounts")
+    if requested.hide and lease.policy.nested:
+        message = "`hide` cannot be added to a running cell with `nested`, whose sandboxes would not get the new mounts"
+        raise Unsupported(message, "Start a new cell with it.")
     lowered = {key: getattr(requested, key) for key in keys if key in LOWERABLE}
     async with lease.tightening:
         plan = lease.plan
         limits = lower_limits(lease.policy, lowered, plan.limits, lease.host, plan.spec.grants())
         masks = await leases.mask_manager_of(lease).find_more(requested.hide) if requested.hide else None
         if network_keys := [key for key in keys if key in _NETWORK]:
-            _narrow_network(lease, requested, network_keys)
+            await _narrow_network(lease, requested, network_keys)
         lease.policy = replace(lease.policy, hide=lease.policy.hide + requested.hide, **lowered)
         try:
             if lease.network:
@@ -55,9 +59,9 @@ async def tighten(leases: LeaseManager, lease: Lease, given: dict[str, object]) 
     lease.emit(Tighten(sorted(keys)))
 
 
-def _narrow_network(lease: Lease, requested: Policy, keys: Collection[str]) -> None:
+async def _narrow_network(lease: Lease, requested: Policy, keys: Collection[str]) -> None:
     if lease.network:
-        lease.policy = lease.network.tighten(lease.policy, requested, keys)
+        lease.policy = await lease.network.tighten(lease.policy, requested, keys)
     elif lease.policy.network == "host":
         remedy = "Start it with `egress` rules in place of net=host; '*:*' allows every public host."
         raise Unsupported("a cell on the host's network cannot be tightened", remedy)

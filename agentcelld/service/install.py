@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import select
 import shlex
 import socket
@@ -22,7 +23,7 @@ _HELPER = "agentcell-lsm.service"
 _SIGNATURE = b"# Written by `agentcelld install`"
 # The user manager has not read the shell's profile, and the daemon has to agree with its clients on these.
 _PASSED_VARIABLES = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "LD_LIBRARY_PATH", "AGENTCELL_LSM_SOCKET")
-_TIMEOUT = 30.0
+_TIMEOUT, _ANSWER_TIMEOUT = 30.0, 8.0
 _OPTIONS = {
     "remove": ("switch", "", "stop the service, and take its units away"),
     "apparmor": ("switch", "", "only print an AppArmor profile that allows user namespaces (Ubuntu 24.04)"),
@@ -50,15 +51,39 @@ def main(argv: list[str]) -> None:
         return print(apparmor.profile(installed.script()), end="")
     if parsed.options.get("lsm"):
         return _print_helper_unit(parsed)
-    folder = Path(places.config_folder()).parent / "systemd/user"
+    folders = _unit_folders()
     try:
-        for name in _UNITS:
-            if (folder / name).exists() and not (folder / name).read_bytes().startswith(_SIGNATURE):
+        for unit in (folder / name for folder in folders for name in _UNITS):
+            if unit.exists() and not _is_ours(unit):
                 remedy = "Move it away; if the unit is masked, run `systemctl --user unmask` on it."
-                raise Conflict(f"{folder / name} was not written by `agentcelld install`", remedy)
-        return _remove(folder) if parsed.options.get("remove") else _install(folder)
+                raise Conflict(f"{unit} was not written by `agentcelld install`", remedy)
+        return _remove(folders) if parsed.options.get("remove") else _install(folders)
     except OSError as error:
         raise Denied(f"cannot change {error.filename}: {error.strerror}", "Check that you own its folder.") from None
+
+
+def _is_ours(unit: Path) -> bool:
+    return unit.exists() and unit.read_bytes().startswith(_SIGNATURE)
+
+
+def _guessed_folders() -> list[Path]:
+    """Where a manager looks if it has the shell's XDG_CONFIG_HOME, and where it looks if it does not."""
+    tops = Path(places.config_folder()).parent, Path(os.path.expanduser("~/.config"))
+    return list(dict.fromkeys(top / "systemd/user" for top in tops))
+
+
+def _unit_folders() -> list[Path]:
+    """The folder that the user manager reads, which follows from its own environment and not from the shell's."""
+    if not _has_manager():
+        return _guessed_folders()
+    shown = _run_systemctl("show", "--property=UnitPath", "--value")
+    # systemctl quotes a path as a shell would. The first `user.control` lies beside the folder for the user's units.
+    for quoted, plain in re.findall(r'"((?:[^"\\]|\\.)*)"|(\S+)', os.fsdecode(shown.stdout)):
+        if (path := plain or re.sub(r"\\(.)", r"\1", quoted)).endswith("/systemd/user.control"):
+            return [Path(path).with_name("user")]
+    if shown.returncode:  # A manager that has ended leaves its socket behind.
+        return _guessed_folders()
+    raise Unsupported("the user manager reads no folder of your own", "Start it without SYSTEMD_UNIT_PATH.")
 
 
 def _print_helper_unit(parsed: flags.Arguments) -> None:
@@ -91,12 +116,13 @@ def _quoted(word: str) -> str:
     return '"' + "".join(escaped).replace("%", "%%") + '"'
 
 
-def _install(folder: Path) -> None:
+def _install(folders: list[Path]) -> None:
     texts = units(installed.script())
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, text in texts.items():
-        (folder / name).write_text(text, encoding="utf-8")
-        print(f"Wrote {folder / name}")
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in texts.items():
+            (folder / name).write_text(text, encoding="utf-8")
+            print(f"Wrote {folder / name}")
     path = os.path.join(places.runtime_folder(), "pool.sock")
     steps = ["systemctl --user daemon-reload", f"systemctl --user enable --now {_SOCKET}"]
     if _systemctl("is-active", _SOCKET):
@@ -119,7 +145,8 @@ def _stop_idle_daemon(path: str) -> bool:
         if (found := address.connect(path)) is None:
             return True
         with socket.socket(fileno=found.detach()) as link:
-            link.settimeout(_TIMEOUT)
+            link.settimeout(_ANSWER_TIMEOUT)
+            pid = address.peer_credentials(link)[0]
             status = _call(link, "pool.status")
             pid, busy = status["pid"], status["busy"]
             if busy or b"\0--listener-fd\0" not in Path(f"/proc/{pid}/cmdline").read_bytes():
@@ -129,6 +156,9 @@ def _stop_idle_daemon(path: str) -> bool:
                 _call(link, "pool.stop")
                 if not select.select([daemon], [], [], _TIMEOUT)[0]:
                     return False
+    except TimeoutError:
+        print(f"A daemon (pid {pid}) listens on {path} but does not answer, and has to end first.")
+        return False
     except (OSError, ValueError, KeyError, Error):
         print(f"Something listens on {path}, and has to end first.")
         return False
@@ -142,16 +172,17 @@ def _call(link: socket.socket, method: str) -> Any:
         return json.loads(lines.readline(2**16))["result"]
 
 
-def _remove(folder: Path) -> None:
-    present = [name for name in _UNITS if (folder / name).exists()]
+def _remove(folders: list[Path]) -> None:
+    everywhere = dict.fromkeys(folders + _guessed_folders())  # It may have been installed while no manager ran.
+    present = [folder / name for folder in everywhere for name in _UNITS if _is_ours(folder / name)]
     if not present:
-        return print(f"Nothing to remove in {folder}")
+        return print(f"Nothing to remove in {folders[0]}")
     _systemctl("stop", *_UNITS)
     if _systemctl("is-active", *_UNITS):
         raise Error("the service did not stop", f"See `systemctl --user status {_SERVICE}`.")
     # What `systemctl disable` does, but with no need for a running manager.
-    links = [link for name in _UNITS for link in folder.glob(f"*.wants/{name}")]
-    for path in links + [folder / name for name in present]:
+    links = [link for unit in present for link in unit.parent.glob(f"*.wants/{unit.name}")]
+    for path in links + present:
         path.unlink()
         print(f"Removed {path}")
     _systemctl("daemon-reload")
@@ -164,5 +195,8 @@ def _has_manager() -> bool:
 
 
 def _systemctl(*arguments: str) -> bool:
-    command = ["systemctl", "--user", *arguments]
-    return _has_manager() and subprocess.run(command, capture_output=True, check=False).returncode == 0
+    return _has_manager() and _run_systemctl(*arguments).returncode == 0
+
+
+def _run_systemctl(*arguments: str) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(["systemctl", "--user", *arguments], capture_output=True, check=False)

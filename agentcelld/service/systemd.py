@@ -25,6 +25,7 @@ def activated_listener() -> socket.socket | None:
         listens = listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
         # An abstract address comes back as bytes. It has no file mode, and cannot be hidden from a cell.
         if count == "1" and is_unix_stream and listens and isinstance(listener.getsockname(), str):
+            listener.listen(socket.SOMAXCONN)  # Clients now see this process as their peer, and not systemd.
             return listener
         listener.close()
     remedy = "Give the socket unit one ListenStream= with a path, and no Accept=yes."

@@ -2,7 +2,7 @@
 
 A call goes through up to three stages. If the policy denies it, that is a *trip*: it is reported, and may be put to a
 client as a question. Next come the handlers that observe or prepare a call, such as those for auditing and copy-up.
-Last, a final handler of the path layer or the landlock tier may make the call. If there is none, the kernel makes it.
+Last, a final handler for paths, sockets or the landlock tier may make the call. If there is none, the kernel makes it.
 """
 
 import errno
@@ -20,27 +20,36 @@ from agentcelld.protocol.events import Deny, Exec, Open, Trip
 from agentcelld.protocol.jsonrpc import encode
 from agentcelld.protocol.params import as_word
 from agentcelld.protocol.questions import MOST_ARGV, ExecQuestion, SyscallQuestion, Verdict
+from agentcelld.supervisor import hints
 from agentcelld.supervisor.arguments import describe
+from agentcelld.supervisor.attempts.calls import CallReader
 from agentcelld.supervisor.channel import DaemonChannel
 from agentcelld.supervisor.copy_up import FolderCopyUp, on_link
+from agentcelld.supervisor.nested.openat2 import on_openat2
 from agentcelld.supervisor.notification import Handler, Listener, Notification, as_text
 from agentcelld.supervisor.paths import native
 from agentcelld.supervisor.paths.calls import PathCalls
+from agentcelld.supervisor.paths.lookup import Lookup
+from agentcelld.supervisor.paths.own_rules import OwnRules
 from agentcelld.supervisor.programs import Program, read_program
+from agentcelld.supervisor.sockets.calls import SocketCalls, on_ruleset
 from agentcelld.supervisor.tracing import exec_check
+from agentcelld.supervisor.tracing.leak_checks import LeakChecks
 from agentcelld.supervisor.tracing.restarts import SignalDeferrer
 from agentcelld.supervisor.tracing.tracees import Tracees
 
 _SIGKILL = 9
 _MOST_SHOWN = 4096
 _MOST_IN_A_ROW = 16
+_NOT_TRIPS = {"x32": errno.ENOSYS, "seccomp": errno.EBUSY}
 
 
 class Supervisor:
     """Answers the trapped calls of one cell.
 
     `kill` ends a process tree that was given to `listen`. Each of the `final_handlers` answers its call, or raises an
-    OSError with the errno for it.
+    OSError with the errno for it. `hint` takes advice that is due only if the command fails. `lookup` and
+    `own_rules` are for a cell with `nested`.
     """
 
     def __init__(
@@ -51,7 +60,12 @@ class Supervisor:
         kill: Callable[[object], None],
         final_handlers: dict[str, Handler],
         cgroup: int,
+        hint: Callable[[str], None],
+        attempts: CallReader,
+        lookup: Lookup | None = None,
+        own_rules: OwnRules | None = None,
     ) -> None:
+        self._hint, self._leak_checks, self._attempts = hint, LeakChecks(), attempts
         self._final_handlers = dict(final_handlers)
         self.channel = DaemonChannel(loop)
         self._loop, self._spec, self._filters, self._kill = loop, spec, filters, kill
@@ -60,14 +74,21 @@ class Supervisor:
         self.restarts = restarts = SignalDeferrer(loop, filters.notify, lambda: bool(self._listeners.poll(0)))
         self.tracees = Tracees(loop, restarts, exec_check.OPTIONS if "exec" in spec.decide else 0)
         self._copy_up = FolderCopyUp(spec.overlays, self._finish, cgroup)
-        self.paths = PathCalls(loop, spec.paths, self.tracees) if spec.paths else None
+        self.paths = PathCalls(loop, spec.paths, self.tracees, lookup, own_rules or OwnRules()) if spec.paths else None
         self._final_handlers |= self.paths.handlers() if self.paths else {}
+        self._final_handlers |= SocketCalls(loop, spec.sockets, self.tracees, lookup).handlers() if spec.sockets else {}
+        if own_rules and self.paths:
+            self._final_handlers |= own_rules.handlers() | {"openat2": partial(on_openat2, self.tracees, self._finish)}
         # What is audited or asked about has to come to Python.
         self._is_native = "rt_sigaction" not in filters.tripping
         self._serves_paths = (
-            bool(self.paths) and "open" not in spec.audit and filters.tripping.isdisjoint(self._final_handlers)
+            bool(spec.paths and not spec.paths.nests)
+            and "open" not in spec.audit
+            and not spec.explains
+            and filters.tripping.isdisjoint(self._final_handlers)
         )
         self._always: set[object] = set()
+        self.screen: Callable[[Notification], bool] = lambda _: False  # It says whether it has answered the call.
         self._handlers: dict[str, Handler] = {
             **dict.fromkeys(["execve", "execveat"], self._on_exec),
             **dict.fromkeys(["open", "openat", "openat2", "creat"], self._on_open),
@@ -75,6 +96,7 @@ class Supervisor:
             **dict.fromkeys(
                 ["link", "linkat"] * bool(spec.overlays), partial(on_link, self._copy_up.devices, self._finish)
             ),
+            **dict.fromkeys(["landlock_create_ruleset"] * bool(spec.sockets), partial(on_ruleset, self._finish)),
             "rt_sigaction": self.tracees.on_sigaction,
         }
 
@@ -85,7 +107,8 @@ class Supervisor:
         """
         seccomp.set_sync_wake_up(fd)
         self._listeners.register(fd, select.POLLIN)
-        self._loop.watch(fd, READ, partial(self._on_event, Listener(fd, tree, (program, argv))))
+        listener = Listener(fd, tree, (program, argv), 1 + bool(self._filters.command))
+        self._loop.watch(fd, READ, partial(self._on_event, listener))
 
     def on_status(self, pid: int, status: int) -> None:
         """Handle a status from the monitor's `wait`. Every status has to be passed here, ptrace stops included."""
@@ -96,6 +119,10 @@ class Supervisor:
         else:
             self.tracees.on_status(pid, status, self._exec_checker.forget(pid))
 
+    def _serve_one(self, listener: Listener) -> None:
+        with suppress(FileNotFoundError):  # A signal has just interrupted it.
+            self.on_call(Notification(listener, seccomp.receive(listener.fd)))
+
     def _on_event(self, listener: Listener, events: int) -> None:
         if not events & READ:
             self._loop.forget(listener.fd)
@@ -104,25 +131,52 @@ class Supervisor:
             listener.fd = -1
             return
         if not self._is_native:
-            with suppress(FileNotFoundError):  # A signal has just interrupted it.
-                self._on_call(Notification(listener, seccomp.receive(listener.fd)))
+            self._serve_one(listener)
             return
         for _ in range(_MOST_IN_A_ROW):
             if not (received := native.serve(listener.fd, self._loop.fileno(), self._serves_paths)):
                 break
-            self._on_call(Notification(listener, received))
+            self.on_call(Notification(listener, received))
 
-    def _on_call(self, call: Notification) -> None:
-        if call.name == "ptrace" and (call.name not in self._filters.tripping or call.name in self._filters.askable):
+    def on_call(self, call: Notification) -> None:
+        name, filters = call.name, self._filters
+        if name == "socketcall":
+            self._on_socketcall(call)
+        elif name == "ptrace" and name in filters.assisted and (target := self._leak_checks.target_of(call)):
+            self.tracees.detach_for_debugger(call, self._finish, target)
+        elif name in filters.assisted and name not in filters.tripping:
+            self._deny(call)
+        elif name == "ptrace" and (name not in filters.tripping or name in filters.askable):
             self.tracees.detach_for_debugger(call, self._dispatch)
         else:
             self._dispatch(call)
+
+    def _on_socketcall(self, call: Notification) -> None:
+        try:
+            self.tracees.reissue_socketcall(call)
+        except OSError as error:
+            if error.errno == errno.EPERM:
+                self._hint(hints.UNTRACEABLE)
+            call.answer(error.errno or errno.EINVAL)
+
+    def _deny(self, call: Notification, code: int = errno.EPERM) -> None:
+        self._attempts.on_denied(call)
+        if call.name == "x32":
+            self._hint(hints.X32)
+        if call.name in _NOT_TRIPS and call.name not in self._filters.tripping:
+            call.answer(_NOT_TRIPS[call.name])
+        elif self._filters.kills:
+            procfs.send_signal(call.thread, _SIGKILL)
+        else:
+            call.answer(code)
 
     def _dispatch(self, call: Notification) -> None:
         (self._on_trip if call.name in self._filters.tripping else self._proceed)(call)
 
     def _proceed(self, call: Notification) -> None:
-        self._handlers.get(call.name, self._finish)(call)
+        self._attempts.on_call(call)
+        if not self.screen(call):
+            self._handlers.get(call.name, self._finish)(call)
 
     def _finish(self, call: Notification) -> None:
         try:
@@ -155,10 +209,8 @@ class Supervisor:
             self._proceed(call)
         elif verdict.verdict == "kill":
             self._end(call)
-        elif self._spec.kills:
-            procfs.send_signal(call.thread, _SIGKILL)
         else:
-            call.answer(verdict.errno)
+            self._deny(call, verdict.errno)
 
     def _on_exec(self, call: Notification) -> None:
         # A command's first `execve` is made by a child of its launcher, whose memory nothing else can read or change.

@@ -7,6 +7,7 @@ shares the functions that make the changes.
 
 import errno
 import os
+import struct
 from collections.abc import Callable
 from functools import partial
 
@@ -37,8 +38,16 @@ def truncate(_call: Notification, file: bytes, args: list[int]) -> None:
         os.close(fd)
 
 
-def _set_times(size: int, call: Notification, file: bytes, args: list[int]) -> None:
-    times = call.read(args[0], size) if args[0] else None
+def _read_times(call: Notification, address: int, count: int) -> bytes:
+    """Return `count` seconds and fractions as a 64-bit call takes them."""
+    if call.word == 8:
+        return call.read(address, 8 * count)
+    layout = "qI4xqI4x" if call.own_name.endswith("time64") else f"{count}i"
+    return struct.pack(f"{count}q", *struct.unpack(layout, call.read(address, struct.calcsize(layout))))
+
+
+def _set_times(count: int, call: Notification, file: bytes, args: list[int]) -> None:
+    times = _read_times(call, args[0], count) if args[0] else None
     syscall(call.name, *([AT_FDCWD] if call.name.endswith("at") else []), file, times)
 
 
@@ -66,10 +75,10 @@ _CALLS: dict[str, tuple[str | int, Change]] = {
     "fchmodat2": (3, _chmod),
     "fchownat": (4, _chown),
     "truncate": ("path", truncate),
-    "utime": ("path", partial(_set_times, 16)),
-    "utimes": ("path", partial(_set_times, 32)),
-    "futimesat": ("at", partial(_set_times, 32)),
-    "utimensat": (3, partial(_set_times, 32)),
+    "utime": ("path", partial(_set_times, 2)),
+    "utimes": ("path", partial(_set_times, 4)),
+    "futimesat": ("at", partial(_set_times, 4)),
+    "utimensat": (3, partial(_set_times, 4)),
 }
 
 

@@ -6,11 +6,13 @@ monitor then acts on its own copy, or checks the outcome.
 
 import errno
 import os
+import struct
 from collections.abc import Callable
 from functools import cached_property
 
-from agentcelld.kernel import procfs, ptrace, seccomp
-from agentcelld.kernel.libc import CALL_NAMES
+from agentcelld.kernel import compat, procfs, ptrace, seccomp
+from agentcelld.kernel.bpf import ABIS
+from agentcelld.kernel.libc import MACHINE
 from agentcelld.kernel.mount import AT_FDCWD
 from agentcelld.kernel.ptrace import PAGE
 
@@ -37,6 +39,7 @@ class Memory:
     def __init__(self, thread: int) -> None:
         self.thread = thread
         self._pages: dict[int, bytes] = {}
+        self.strings: dict[int, bytes] = {}  # what is to be taken for the string at an address
 
     def _page_at(self, address: int) -> tuple[bytes, int]:
         start = address % 2**64 - address % PAGE
@@ -54,6 +57,8 @@ class Memory:
         return found
 
     def string(self, address: int, most: int = _LONGEST_PATH, too_long: int = errno.ENAMETOOLONG) -> bytes:
+        if address in self.strings:
+            return self.strings[address]
         found = b""
         while len(found) <= most:
             page, offset = self._page_at(address + len(found))
@@ -67,18 +72,35 @@ class Memory:
 class Listener:
     """The seccomp listener of one command and of all the processes that it starts."""
 
-    def __init__(self, fd: int, tree: object, first: tuple[bytes, list[bytes]]) -> None:
+    def __init__(self, fd: int, tree: object, first: tuple[bytes, list[bytes]], filters: int) -> None:
         self.fd = fd
+        self.filters = filters  # how many the command starts with, besides the monitor's
         self.tree = tree
         self.first: tuple[bytes, list[bytes]] | None = first  # its program and argv, until that is executed
 
 
 class Notification(Memory):
+    """A 32-bit call has the `name` and the `args` of its 64-bit counterpart. `word` is the size of its pointers."""
+
+    on_error: "Callable[[Notification, int], None] | None" = None  # It is called before the call gets an errno.
+
     def __init__(self, listener: Listener, received: tuple[int, ...]) -> None:
         self.listener = listener
-        self.id, thread, number, *self.args = received
-        self.name = CALL_NAMES[number]
+        self.id, thread, number, architecture, *self.args = received
+        self.abi, self.word = ABIS[architecture], 8
+        self.own_name, self.name = ("x32", "x32") if number in compat.X32 else compat.CALLS[self.abi][number]
+        if self.abi != MACHINE:
+            self.args, self.word = compat.widen(self.abi, self.own_name, received[4:]), 4
+        # No verdict on these rests on an argument, and they have no direct call in which they could be made again.
+        if self.name == "ipc":
+            self.name, self.args = compat.IPC_CALLS[self.args[0] % 2**16], [*self.args[1:], 0]
+        elif self.name == "socketcall" and compat.SOCKETCALLS[self.args[0]][0] == "accept":
+            self.name = "accept"
         super().__init__(thread)
+
+    def words(self, address: int, count: int) -> tuple[int, ...]:
+        """Read pointers, or other unsigned numbers of their size."""
+        return struct.unpack(f"{count}{'Q' if self.word == 8 else 'I'}", self.read(address, count * self.word))
 
     def is_waiting(self) -> bool:
         """Whether the call still awaits its answer. If it does, its thread id has not been reused."""
@@ -88,6 +110,8 @@ class Notification(Memory):
         """Answer with an errno, with 0 for success and the result `value`, or with None to let the kernel make the
         call.
         """
+        if code and self.on_error:
+            self.on_error(self, code)
         try:
             if self.listener.fd >= 0:
                 seccomp.respond(self.listener.fd, self.id, code, value)

@@ -36,7 +36,9 @@ class Program(Struct):
         if procfs.read(f"{pid}/cmdline", len(wanted) + 1) != wanted:
             return False
         # A program may act on its name in the auxiliary vector. The monitor cannot read that of an unreadable program.
-        vector = list(memoryview(procfs.read(f"{pid}/auxv")).cast("Q"))
+        raw = memoryview(procfs.read(f"{pid}/auxv"))
+        is_narrow = any(kind >> 32 for kind in raw.cast("Q")[::2])  # A 32-bit program's values show among the types.
+        vector = list(raw.cast("I") if is_narrow else raw.cast("Q"))
         address = dict(zip(vector[::2], vector[1::2], strict=True)).get(_AT_EXECFN)
         return address is None or Memory(pid).string(address, len(self.name)) == self.name
 
@@ -62,7 +64,7 @@ def read_program(call: Notification) -> Program:
 
 def _read_argv(call: Notification, address: int) -> list[bytes]:
     argv, room = list[bytes](), MOST_ARGV
-    while address and (pointer := int.from_bytes(call.read(address + 8 * len(argv), 8), "little")):
+    while address and (pointer := call.words(address + call.word * len(argv), 1)[0]):
         argv.append(call.string(pointer, _LONGEST_ARGUMENT, errno.E2BIG))
         if (room := room - len(argv[-1]) - 8) < 0:
             raise OSError(errno.E2BIG, "")

@@ -215,10 +215,10 @@ def test_watching_a_cgroup_and_the_audit_log(cgroup, user, tmp_path):
 
     def saw_both():
         open_file()
-        cell.sh("chroot /")
+        cell.sh("unshare -m true")
         events = map(json.loads, (tmp_path / "out").read_text().split("\n")[:-1])
         told = {(event["cell"], event["program"], event.get("path") or event["syscall"]) for event in events}
-        return told >= {("/trial", "sh", "/etc/hostname"), (None, "chroot", "chroot")}
+        return told >= {("/trial", "sh", "/etc/hostname"), (None, "unshare", "unshare")}
 
     with open(tmp_path / "out", "w") as out:
         watcher = subprocess.Popen(

@@ -6,6 +6,8 @@
 
 #define SECCOMP_FILTERED 2
 #define SECCOMP_KILLED 3
+#define OF_32_BITS (1 << 29) // marks the number of a 32-bit call in a record
+#define SOCKETCALL_CONNECT 3
 #define HALF (PATH_BYTES / 2)
 
 // One for each program, since the kernel runs no program twice at once on a CPU.
@@ -56,11 +58,15 @@ SEC("tp_btf/sys_exit") int on_return(u64 *arguments)
 	struct pt_regs *registers = (void *)arguments[0];
 	long result = arguments[1];
 	int number = CALL_NUMBER(registers);
-	int opens = number == OPENAT || number == OPEN || number == OPENAT2 || number == CREAT;
 	struct task_struct *task = get_current_task_btf();
+	int narrow = IS_32_BIT(task, registers);
+	int by_path = narrow ? number == OPEN_32 || number == CREAT_32 : number == OPEN || number == CREAT;
+	int opens = by_path || number == (narrow ? OPENAT_32 : OPENAT) || number == OPENAT2;
+	int multiplexed = narrow && number == SOCKETCALL;
+	int connects = number == (narrow ? CONNECT_32 : CONNECT);
 	int mode = task->seccomp.mode;
 	int refused = mode == SECCOMP_KILLED || (mode == SECCOMP_FILTERED && result == -EPERM);
-	if (!opens && number != CONNECT && !refused)
+	if (!opens && !connects && !multiplexed && !refused)
 		return 0;
 
 	struct who who;
@@ -73,12 +79,22 @@ SEC("tp_btf/sys_exit") int on_return(u64 *arguments)
 		return 0;
 	struct record *record = &scratch->record;
 	u64 given[6] = CALL_ARGUMENTS(registers);
-	record->number = number;
+	if (narrow) {
+		u64 halves[6] = CALL_ARGUMENTS_32(registers);
+		__builtin_memcpy(given, halves, sizeof given);
+	}
+	if (multiplexed && !refused) {
+		u32 words[3];
+		if (given[0] != SOCKETCALL_CONNECT || probe_read_user(words, sizeof words, (void *)given[1]))
+			return 0;
+		given[1] = words[1], given[2] = words[2], connects = 1;
+	}
+	record->number = narrow ? number | OF_32_BITS : number;
 	record->error = result < 0 && mode != SECCOMP_KILLED ? -result : 0;
 	if (refused) { // Perhaps not by the filter. Whoever knows the filter can tell from the arguments.
 		__builtin_memcpy(record->text, given, sizeof given);
 		report(subject, &who, record, REFUSED_CALL, sizeof given);
-	} else if (number == CONNECT) {
+	} else if (connects) {
 		__builtin_memset(record->text, 0, 24); // It held another subject's record.
 		if (!probe_read_user(record->text, (u32)given[2] < 24 ? 8 : 24, (void *)given[1]))
 			report(subject, &who, record, CONNECTED, 24);
@@ -87,7 +103,7 @@ SEC("tp_btf/sys_exit") int on_return(u64 *arguments)
 		record->number = READ(file->f_flags);
 		report(subject, &who, record, OPENED, copy_path(scratch, file, PATH_BYTES));
 	} else if (result == -EACCES || result == -EROFS) {
-		void *path = (void *)(number == OPEN || number == CREAT ? given[0] : given[1]);
+		void *path = (void *)(by_path ? given[0] : given[1]);
 		report(subject, &who, record, REFUSED_OPEN, probe_read_user_str(record->text, PATH_BYTES, path));
 	}
 	return 0;

@@ -56,7 +56,9 @@ struct mm_struct { unsigned long arg_start, arg_end; };
 struct seccomp { int mode; };
 struct linux_binprm { struct file *file; };
 struct nsproxy { struct pid_namespace *pid_ns_for_children; };
+struct thread_info { u32 status; };
 struct task_struct {
+	struct thread_info thread_info;
 	int tgid;
 	u32 flags;
 	struct nsproxy *nsproxy;
@@ -70,15 +72,22 @@ struct task_struct {
 };
 
 #if defined(x86_64)
-struct pt_regs { unsigned long orig_ax, di, si, dx, r10, r8, r9; };
+struct pt_regs { unsigned long orig_ax, di, si, dx, r10, r8, r9, bx, cx, bp; };
 #define CALL_NUMBER(r) ((r)->orig_ax)
 #define CALL_ARGUMENTS(r) {(r)->di, (r)->si, (r)->dx, (r)->r10, (r)->r8, (r)->r9}
 enum { OPEN = 2, CREAT = 85, OPENAT = 257, OPENAT2 = 437, CONNECT = 42 };
+#define IS_32_BIT(task, r) ((task)->thread_info.status & 2) // TS_COMPAT
+#define CALL_ARGUMENTS_32(r) {(u32)(r)->bx, (u32)(r)->cx, (u32)(r)->dx, (u32)(r)->si, (u32)(r)->di, (u32)(r)->bp}
+enum { OPEN_32 = 5, CREAT_32 = 8, OPENAT_32 = 295, CONNECT_32 = 362, SOCKETCALL = 102 };
 #elif defined(aarch64)
-struct pt_regs { u64 regs[31]; u64 orig_x0; int syscallno; };
+struct pt_regs { u64 regs[31]; u64 pstate, orig_x0; int syscallno; };
 #define CALL_NUMBER(r) ((r)->syscallno)
 #define CALL_ARGUMENTS(r) {(r)->orig_x0, (r)->regs[1], (r)->regs[2], (r)->regs[3], (r)->regs[4], (r)->regs[5]}
 enum { OPEN = -2, CREAT = -3, OPENAT = 56, OPENAT2 = 437, CONNECT = 203 };
+#define IS_32_BIT(task, r) ((r)->pstate & 0x10) // PSR_MODE32_BIT
+#define CALL_ARGUMENTS_32(r) \
+	{(u32)(r)->orig_x0, (u32)(r)->regs[1], (u32)(r)->regs[2], (u32)(r)->regs[3], (u32)(r)->regs[4], (u32)(r)->regs[5]}
+enum { OPEN_32 = 5, CREAT_32 = 8, OPENAT_32 = 322, CONNECT_32 = 283, SOCKETCALL = -4 };
 #endif
 
 #pragma clang attribute pop

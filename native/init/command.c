@@ -1,12 +1,11 @@
 /* Starting a program as a shell would: the PATH search, scripts with no #! line, and statuses 126 and 127.
- * All of this runs in a child of `vfork`, on the launcher's memory. */
+ * All of this runs in the launcher's child, on the launcher's memory. */
 #include "init.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/limits.h>
 #include <linux/seccomp.h>
-#include <stdbool.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -104,21 +103,35 @@ static void execute_with_shell(const struct command *command, char *program)
     CALL(execve, "/bin/sh", command->arguments - 1, command->environment);
 }
 
-void become_command(const struct command *command, int checks_folder, volatile int *folder_error)
+/* One of the numbers may be that of the monitor's socket, so this comes after the last report. */
+static void place_pipes(const struct command *command)
+{
+    int *pipes = command->pipes + 3;
+    for (int at = 0; at < command->passed; at++) {
+        int place = command->places[at];
+        for (int later = at + 1; later < command->passed; later++)
+            if (pipes[later] == place)
+                pipes[later] = CALL(fcntl, place, F_DUPFD_CLOEXEC, 0);
+        if ((pipes[at] == place ? CALL(fcntl, place, F_SETFD, 0) : CALL(dup3, pipes[at], place)) < 0)
+            fail(command->arguments[0], errno, "a passed descriptor is beyond the cell's limit on open files");
+    }
+}
+
+void become_command(struct command *command)
 {
     char path[PATH_MAX + 1], *name = command->arguments[0];
     /* Landlock lets a process enter any folder, but not read it. */
-    if (CALL(chdir, command->folder) || (checks_folder && CALL(openat, AT_FDCWD, ".", O_RDONLY | O_CLOEXEC) < 0)) {
-        *folder_error = errno;
+    if (CALL(chdir, command->folder) ||
+        (command->in_landlock_tier && CALL(openat, AT_FDCWD, ".", O_RDONLY | O_CLOEXEC) < 0)) {
+        command->folder_error = errno;
         _exit(NOT_EXECUTABLE);
     }
-    if (command->terminal < 0)
-        CALL(setsid);
-    else
+    if (command->terminal >= 0)
         CALL(setpgid, 0, 0), CALL(ioctl, command->terminal, TIOCSPGRP, &(int){CALL(getpid)});
+    command->has_started = true;
     tell(&(struct report){STARTED, .pid = CALL(getpid)}, -1, "");
     for (int stream = 0; stream < 3; stream++)
-        must(CALL(dup3, command->stdio[stream], stream));
+        must(CALL(dup3, command->pipes[stream], stream));
     char *program = find_program(name, command->search_path, path);
 
     /* The supervisor takes this process's word for one `execve` only, so under it there is no second try. */
@@ -126,6 +139,7 @@ void become_command(const struct command *command, int checks_folder, volatile i
     CALL(rt_sigprocmask, SIG_SETMASK, &(uint64_t){0}, NULL, sizeof(uint64_t));
     if (command->notify.size)
         start_trapping(command->notify, program);
+    place_pipes(command);
     load_filter(command->denied.program, command->denied.size, SECCOMP_FILTER_FLAG_LOG);
     if (!is_script)
         CALL(execve, program, command->arguments, command->environment);

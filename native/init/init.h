@@ -4,6 +4,7 @@
  * agentcelld/cell/monitor/native.py has these layouts and numbers too. Each message is one packet. */
 #pragma once
 #define _GNU_SOURCE
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/resource.h>
@@ -13,21 +14,27 @@
 #define CALL(name, ...) call((long[7]){SYS_##name, __VA_ARGS__})
 #pragma clang diagnostic ignored "-Wint-conversion"
 long call(const long words[7]);
+extern int failed_call; /* the number of the last one that failed */
+/* `clone`, with a child that calls `function` on `stack`. Returns its pid, or -errno. */
+int clone_on_stack(long flags, void *stack, void (*function)(void));
 
 enum { MONITOR = 3 }; /* where the socket is moved to */
+enum { UNTRAPPED_SEND = 0x400 }; /* a flag that the kernel ignores, and that keeps a filter from trapping `sendmsg` */
 
-/* To a launcher, once. Its three filters follow, and in the landlock tier a ruleset comes with it. */
+/* To a launcher, once. Its three filters follow. With it come the landlock tier's ruleset, and then any terminal. */
 struct setup {
-    enum { OWN_CGROUP_NAMESPACE = 1, TRAPS_EARLY = 2 } flags;
+    enum { OWN_CGROUP_NAMESPACE = 1, TRAPS_EARLY = 2, HAS_TERMINAL = 4 } flags;
     uint32_t open_files, tasks;
     uint32_t launcher_filter, notify_filter, command_filter; /* their sizes */
 };
 
 /* To a launcher, for each command. Strings follow: the folder, the search path, the arguments and the environment.
- * With it come stdin, stdout and stderr, then any terminal, then a file with the strings if they fit in no packet. */
+ * With it come stdin, stdout and stderr, any further pipes, and then a file with the strings if they fit in no packet. */
+enum { MOST_PASSED = 128 };
 struct launch {
-    enum { HAS_TERMINAL = 1, STRINGS_IN_FILE = 2 } flags;
-    uint32_t umask, arguments, variables, size;
+    enum { IS_LAST = 1 /* so start no child ahead */, STRINGS_IN_FILE = 2 } flags;
+    uint32_t umask, arguments, variables, size, passed;
+    uint16_t places[MOST_PASSED]; /* the number that each further pipe is to have */
 };
 
 struct report {
@@ -41,18 +48,20 @@ struct report {
         PROCFS,     /* from pid 1, with a mount of its /proc or an errno */
         ORPHAN_DIED,
         ALL_REAPED,
+        FAILED, /* with an errno, and the number of the system call in place of a pid */
     } event;
     int32_t value, pid;
     enum { HAS_CHILDREN = 1, REUSABLE = 2 } flags;
     int64_t cpu_microseconds, peak_bytes;
 };
 
-/* These end the process if they fail: a cell must never run with a layer missing. */
+/* If these fail, they tell the monitor and end the process: a cell must never run with a layer missing. */
 long must(long result);
-void tell(const struct report *report, int fd, const char *text);
 void drop_privileges(void);
 int load_filter(const void *program, size_t size, unsigned flags);
 
+/* Returns whether the monitor still listens. */
+bool tell(const struct report *report, int fd, const char *text);
 void add_usage(struct report *report, const struct rusage *usage);
 
 _Noreturn void begin(void);
@@ -61,11 +70,13 @@ _Noreturn void be_launcher(void);
 
 struct command {
     char *folder, *search_path, **arguments, **environment;
-    int stdio[3], terminal;
+    int *pipes, passed, terminal, folder_error; /* `pipes` has three, and `passed` more */
+    const uint16_t *places;
+    bool in_landlock_tier, has_started;
     struct filter { const char *program; size_t size; } notify, denied;
 };
 
-/* In a child of `vfork`. If the folder cannot be entered, it sets `*folder_error` and exits. */
-_Noreturn void become_command(const struct command *command, int checks_folder, volatile int *folder_error);
+/* If the folder cannot be entered, it sets `folder_error` and exits. */
+_Noreturn void become_command(struct command *command);
 /* Loads the filter whose calls wait for the supervisor, and gives the monitor its listener. */
 void start_trapping(struct filter notify, const char *program);

@@ -1,13 +1,16 @@
 /* A launcher: the parent of one command at a time. It adopts the command's orphans, so everything below it belongs to
- * that command, and a timeout can kill exactly that. It is used again if the command leaves nothing behind. */
+ * that command, and a timeout can kill exactly that. It is used again if the command leaves nothing behind.
+ *
+ * It starts its child ahead of time, and the child takes the request from the monitor itself. A command then waits for
+ * nothing but its `execve`. Until that, the two share their memory, so the launcher can see what was received. */
 #include "init.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/seccomp.h>
+#include <poll.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdbool.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
@@ -17,7 +20,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MOST_FDS = 5, MOST_FILTERS = 3 * 4096 * 8, MOST_IN_A_PACKET = 1 << 16, USUAL_WORDS = 512 };
+enum { MOST_FDS = 4 + MOST_PASSED, MOST_FILTERS = 3 * 4096 * 8, MOST_IN_A_PACKET = 1 << 16, USUAL_WORDS = 512, USUAL_UMASK = 022 };
 
 /* What a command can change in its parent, and the next command would inherit. */
 struct inheritance {
@@ -27,9 +30,10 @@ struct inheritance {
 };
 
 static struct command command;
-static bool in_landlock_tier;
+static struct launch launch; /* Its size is zero until the child has received one. */
+static bool has_mapped;      /* memory for a large command's words, which only the launcher's end frees */
 
-/* Returns how many descriptors came, or -1 once the monitor has hung up. */
+/* Returns how many descriptors came, or -1 if some were lost or the monitor has hung up. */
 static int receive(void *head, size_t head_size, void *rest, size_t rest_size, int *fds)
 {
     _Alignas(struct cmsghdr) char room[CMSG_SPACE(MOST_FDS * sizeof *fds)];
@@ -37,7 +41,8 @@ static int receive(void *head, size_t head_size, void *rest, size_t rest_size, i
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2, .msg_control = room, .msg_controllen = sizeof room};
     if (CALL(recvmsg, MONITOR, &message, MSG_CMSG_CLOEXEC) <= 0)
         return -1;
-    must(message.msg_flags & (MSG_TRUNC | MSG_CTRUNC) ? -1 : 0);
+    if (message.msg_flags & (MSG_TRUNC | MSG_CTRUNC))
+        return errno = message.msg_flags & MSG_TRUNC ? EMSGSIZE : EMFILE, failed_call = SYS_recvmsg, -1;
     struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
     size_t size = rights ? rights->cmsg_len - CMSG_LEN(0) : 0;
     if (rights)
@@ -64,13 +69,16 @@ static void seal(void)
     static char filters[MOST_FILTERS];
     struct setup setup;
     int fds[MOST_FDS];
-    in_landlock_tier = must(receive(&setup, sizeof setup, filters, sizeof filters, fds));
+    int count = must(receive(&setup, sizeof setup, filters, sizeof filters, fds));
+    command.terminal = setup.flags & HAS_TERMINAL ? fds[--count] : -1;
+    command.in_landlock_tier = count;
+    CALL(umask, USUAL_UMASK); /* Later it may be a trapped call. */
     set_limits(&setup);
     if (setup.flags & OWN_CGROUP_NAMESPACE)
         must(CALL(unshare, CLONE_NEWCGROUP));
     drop_privileges();
     must(CALL(prctl, PR_SET_CHILD_SUBREAPER, 1));
-    if (in_landlock_tier)
+    if (command.in_landlock_tier)
         must(CALL(landlock_restrict_self, fds[0], 0)), CALL(close, fds[0]);
     load_filter(filters, setup.launcher_filter, SECCOMP_FILTER_FLAG_LOG);
     command.notify = (struct filter){filters + setup.launcher_filter, setup.notify_filter};
@@ -93,52 +101,13 @@ static void look_at(struct inheritance *found)
 }
 
 /* Returns whether any child is left. */
-static bool reap(int options)
+static bool reap(int options, struct report *report)
 {
+    struct rusage usage;
     int pid;
-    while ((pid = CALL(wait4, -1, NULL, options)) > 0)
-        continue;
+    while ((pid = CALL(wait4, -1, NULL, options, &usage)) > 0)
+        add_usage(report, &usage);
     return pid == 0;
-}
-
-static void wait_for(int child, struct report *report)
-{
-    int options = command.terminal < 0 ? 0 : WUNTRACED;
-    for (;;) {
-        struct rusage usage;
-        siginfo_t found;
-        /* Looking first means that a launcher which has been killed dies before it takes the status along. */
-        CALL(waitid, P_ALL, 0, &found, WEXITED | WNOWAIT | options);
-        int pid = must(CALL(wait4, -1, &report->value, options, &usage));
-        if (!WIFSTOPPED(report->value)) {
-            add_usage(report, &usage);
-            if (pid == child)
-                return;
-        } else if (pid == child && WSTOPSIG(report->value) != SIGSTOP) {
-            tell(&(struct report){STOPPED}, -1, "");
-        }
-    }
-}
-
-static struct report run(void)
-{
-    struct report report = {EXITED};
-    volatile int folder_error = 0;
-    /* The launcher leads a terminal's session. Were it the command, job control could not stop it. */
-    bool is_ready = command.terminal < 0 || CALL(ioctl, command.terminal, TIOCSCTTY, 0) == 0;
-    int child = is_ready ? vfork() : -errno;
-    if (!child)
-        become_command(&command, in_landlock_tier, &folder_error);
-    if (child < 0)
-        report = (struct report){NO_PROCESS, -child};
-    for (int stream = 0; stream < 3; stream++)
-        CALL(close, command.stdio[stream]);
-    if (child > 0)
-        wait_for(child, &report);
-    if (command.terminal >= 0) /* As a shell does after a command, so that the jobs that it left get no hang-up. */
-        CALL(ioctl, command.terminal, TIOCSPGRP, &(int){CALL(getpid)}), CALL(close, command.terminal);
-    report.flags = reap(WNOHANG) ? HAS_CHILDREN : 0;
-    return folder_error ? (struct report){BAD_FOLDER, folder_error} : report;
 }
 
 static char *split(char *strings, char **words, uint32_t count)
@@ -151,19 +120,19 @@ static char *split(char *strings, char **words, uint32_t count)
 
 static void *map(size_t size, int fd)
 {
+    has_mapped = true;
     return (void *)must(CALL(mmap, NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | (fd < 0 ? MAP_ANON : 0), fd, 0));
 }
 
-/* Returns whether the launcher can take another. One that has mapped a large command's words ends, to free them. */
-static bool serve_one(const struct inheritance *pristine)
+static _Noreturn void be_child(void)
 {
     static char packet[MOST_IN_A_PACKET], *usual_words[USUAL_WORDS];
-    static uint32_t mask = ~0u;
-    struct launch launch;
-    struct inheritance now;
-    int fds[MOST_FDS], count = receive(&launch, sizeof launch, packet, sizeof packet, fds);
-    if (count < 0)
-        return false;
+    if (command.terminal < 0)
+        CALL(setsid);
+    int fds[MOST_FDS], count = must(receive(&launch, sizeof launch, packet, sizeof packet, fds));
+    /* A signal that another command sent while it waited was not meant for this one. */
+    while (CALL(rt_sigtimedwait, &(uint64_t){~0ull}, NULL, &(struct timespec){0}, sizeof(uint64_t)) > 0)
+        continue;
     size_t wanted = launch.arguments + launch.variables + 3; /* with two ends, and a place in front for `sh` */
     char **words = wanted <= USUAL_WORDS ? usual_words : map(wanted * sizeof *words, -1);
     command.folder = launch.flags & STRINGS_IN_FILE ? map(launch.size, fds[count - 1]) : packet;
@@ -171,27 +140,84 @@ static bool serve_one(const struct inheritance *pristine)
     command.arguments = words + 1, command.environment = command.arguments + launch.arguments + 1;
     char *variables = split(command.search_path + strlen(command.search_path) + 1, command.arguments, launch.arguments);
     split(variables, command.environment, launch.variables);
-    memcpy(command.stdio, fds, sizeof command.stdio);
-    command.terminal = launch.flags & HAS_TERMINAL ? fds[3] : -1;
-    if (launch.umask != mask) /* It may be a trapped call. */
-        CALL(umask, mask = launch.umask);
+    command.pipes = fds, command.passed = launch.passed, command.places = launch.places;
+    if (launch.umask != USUAL_UMASK)
+        CALL(umask, launch.umask);
+    become_command(&command);
+}
 
-    struct report report = run();
-    look_at(&now);
-    if (!report.flags && !launch.flags && words == usual_words && !memcmp(&now, pristine, sizeof now))
-        report.flags = REUSABLE;
-    tell(&report, -1, "");
-    return report.flags == REUSABLE;
+/* Returns its pid, or -errno. */
+static int start_child(void)
+{
+    static _Alignas(16) char stack[1 << 15];
+    /* The launcher leads a terminal's session. Were it the command, job control could not stop it. */
+    if (command.terminal >= 0 && CALL(ioctl, command.terminal, TIOCSCTTY, 0))
+        return -errno;
+    return clone_on_stack(CLONE_VM | SIGCHLD, stack + sizeof stack, be_child);
+}
+
+static struct report wait_for(int child)
+{
+    for (struct report report = {EXITED};;) {
+        struct rusage usage;
+        siginfo_t found;
+        /* Looking first means that a launcher which has been killed dies before it takes the status along. */
+        CALL(waitid, P_ALL, 0, &found, WEXITED | WNOWAIT | WUNTRACED);
+        int pid = must(CALL(wait4, -1, &report.value, WUNTRACED, &usage));
+        if (!WIFSTOPPED(report.value)) {
+            add_usage(&report, &usage);
+            if (pid == child)
+                return report;
+        } else if (!command.has_started) {
+            CALL(kill, child, SIGCONT);
+        } else if (pid == child && command.terminal >= 0 && WSTOPSIG(report.value) != SIGSTOP) {
+            tell(&(struct report){STOPPED}, -1, "");
+        }
+    }
+}
+
+/* Returns false once the monitor has hung up. */
+static bool await_request(void)
+{
+    struct pollfd monitor = {MONITOR, POLLIN};
+    while (CALL(ppoll, &monitor, 1, NULL, NULL) <= 0)
+        continue;
+    return monitor.revents == POLLIN;
+}
+
+/* A child that was started ahead may be killed, or there may be no room for one. Then it is started on request. */
+static struct report run(bool starts_ahead)
+{
+    struct report report;
+    launch.size = command.folder_error = command.has_started = 0;
+    for (; !launch.size; starts_ahead = false) {
+        if (!starts_ahead && !await_request())
+            _exit(0);
+        int child = start_child();
+        if (child > 0)
+            report = wait_for(child);
+        else if (!starts_ahead)
+            return CALL(read, MONITOR, &launch, sizeof launch), (struct report){NO_PROCESS, -child};
+    }
+    if (command.terminal >= 0) /* As a shell does after a command, so that the jobs that it left get no hang-up. */
+        CALL(ioctl, command.terminal, TIOCSPGRP, &(int){CALL(getpid)}), CALL(close, command.terminal);
+    report.flags = reap(WNOHANG, &report) ? HAS_CHILDREN : 0;
+    return command.folder_error ? (struct report){BAD_FOLDER, command.folder_error} : report;
 }
 
 void be_launcher(void)
 {
-    struct inheritance pristine;
+    struct inheritance pristine, now;
+    struct report report;
     seal();
     look_at(&pristine);
-    while (serve_one(&pristine))
-        continue;
+    do {
+        report = run(!(launch.flags & IS_LAST));
+        look_at(&now);
+        if (!report.flags && command.terminal < 0 && !has_mapped && !memcmp(&now, &pristine, sizeof now))
+            report.flags = REUSABLE;
+    } while (tell(&report, -1, "") && report.flags == REUSABLE);
     CALL(close, MONITOR);
-    reap(0);
+    reap(0, &report);
     _exit(0);
 }

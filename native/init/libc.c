@@ -6,22 +6,22 @@
 #include <string.h>
 #include <unistd.h>
 
-/* `vfork` keeps its return address in a register, since the child overwrites the stack. It returns -errno. */
 #ifdef __x86_64__
-__asm__(".globl _start, vfork, kernel\n"
+__asm__(".globl _start, clone_on_stack, kernel\n"
         "_start: and $-16, %rsp; call start\n"
-        "vfork: pop %rdx; mov $58, %eax; syscall; push %rdx; ret\n"
+        "clone_on_stack: mov $56, %eax; syscall; test %eax, %eax; jnz 1f; call *%rdx; 1: ret\n"
         "kernel: mov %rdi, %rax; mov %rsi, %rdi; mov %rdx, %rsi; mov %rcx, %rdx; mov %r8, %r10; mov %r9, %r8\n"
         "        mov 8(%rsp), %r9; syscall; ret");
 #else
-__asm__(".globl _start, vfork, kernel\n"
+__asm__(".globl _start, clone_on_stack, kernel\n"
         "_start: bl start\n"
-        "vfork: mov x0, 0x4111; mov x1, 0; mov x8, 220; svc 0; ret\n" /* clone(CLONE_VM | CLONE_VFORK | SIGCHLD) */
+        "clone_on_stack: mov x8, 220; svc 0; cbnz x0, 1f; blr x2; 1: ret\n"
         "kernel: mov x8, x0; mov x0, x1; mov x1, x2; mov x2, x3; mov x3, x4; mov x4, x5; mov x5, x6; svc 0; ret");
 #endif
 long kernel(long number, long a, long b, long c, long d, long e, long f);
 
 uintptr_t __stack_chk_guard;
+int failed_call;
 
 void __stack_chk_fail(void) { _exit(125); }
 
@@ -40,7 +40,7 @@ int *__errno_location(void)
 long call(const long words[7])
 {
     long result = kernel(words[0], words[1], words[2], words[3], words[4], words[5], words[6]);
-    return result < 0 && result > -4096 ? errno = -result, -1 : result;
+    return result < 0 && result > -4096 ? errno = -result, failed_call = words[0], -1 : result;
 }
 
 void _exit(int status)

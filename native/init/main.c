@@ -1,6 +1,7 @@
 /* What pid 1 and a launcher share. */
 #include "init.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <linux/capability.h>
 #include <linux/filter.h>
@@ -12,13 +13,17 @@
 
 long must(long result)
 {
-    if (result < 0)
-        _exit(125);
-    return result;
+    if (result >= 0)
+        return result;
+    /* A launcher stays until the monitor hangs up, so that a request which is on its way gets this as its answer. */
+    struct report failure = {FAILED, errno, failed_call};
+    if (CALL(getpid) != 1 && tell(&failure, -1, ""))
+        while (CALL(read, MONITOR, &failure, 1) > 0)
+            continue;
+    _exit(125);
 }
 
-/* If the monitor has hung up, it no longer wants to hear. */
-void tell(const struct report *report, int fd, const char *text)
+bool tell(const struct report *report, int fd, const char *text)
 {
     _Alignas(struct cmsghdr) char room[CMSG_SPACE(sizeof fd)] = {0};
     struct iovec parts[] = {{(void *)report, sizeof *report}, {(void *)text, strlen(text)}};
@@ -29,9 +34,10 @@ void tell(const struct report *report, int fd, const char *text)
         rights->cmsg_len = CMSG_LEN(sizeof fd), rights->cmsg_level = SOL_SOCKET, rights->cmsg_type = SCM_RIGHTS;
         memcpy(CMSG_DATA(rights), &fd, sizeof fd);
     }
-    long sent = CALL(sendmsg, MONITOR, &message, MSG_NOSIGNAL);
+    long sent = CALL(sendmsg, MONITOR, &message, MSG_NOSIGNAL | UNTRAPPED_SEND);
     if (fd >= 0)
         must(sent);
+    return sent >= 0;
 }
 
 /* The process starts with one capability, which keeps commands from reading or tracing it until it is not dumpable.

@@ -10,6 +10,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/audit.h>
 #include <linux/openat2.h>
 #include <linux/seccomp.h>
 #include <poll.h>
@@ -131,6 +132,8 @@ static long look_up(int start, struct place *place)
             return is_absent ? -ENOENT : HAND_BACK;
     }
     place->rights = path_of(place->folder, real) ? rights_of(real) : 0;
+    if (place->rights & BESIDE_A_GRANT && slash && strstr(place->path, ".."))
+        return HAND_BACK;
     return may_touch(place->rights, name) ? 0 : HAND_BACK;
 }
 
@@ -292,6 +295,8 @@ static long on_rename_or_link(struct place *places, bool renames, int from, uint
         return HAND_BACK; /* Python knows which of two errors comes first. */
     if (is_in_doubt(source, source->folder, source->name))
         return HAND_BACK;
+    if (renames && target->rights & ~source->rights & UNGUARDED)
+        return HAND_BACK; /* The file may be on its way into a scratch folder. */
     if (renames && !may_lose_name(target))
         return HAND_BACK;
     if (renames)
@@ -375,10 +380,20 @@ static bool is_waiting_for_good(void)
     return ioctl(listener, SECCOMP_IOCTL_NOTIF_ADDFD, &request) >= 0 || (errno != ENOENT && errno != ESRCH);
 }
 
+/* Python reports a write to a read-only place, and a new file whose folder the cell lacks. Nothing has changed yet. */
+static bool is_to_be_explained(long result)
+{
+    return result == -EROFS || (result == -ENOENT && call->data.nr == SYS_openat && call->data.args[2] & O_CREAT);
+}
+
 static bool answer(bool serves_paths, bool loses_answers)
 {
     static struct place places[2];
     struct seccomp_notif_resp response = {.id = call->id};
+    if (!(call->data.arch & __AUDIT_ARCH_64BIT)) { /* Python knows what its number means, which may be `umask`. */
+        last_umask.thread = 0;
+        return loses_answers && !is_waiting_for_good();
+    }
     if (call->data.nr == SYS_rt_sigaction || (call->data.nr == SYS_umask && serves_paths)) {
         if (call->data.nr == SYS_umask)
             last_umask.thread = 0;
@@ -393,6 +408,8 @@ static bool answer(bool serves_paths, bool loses_answers)
         for (int at = 0; at < 2; at++)
             if (places[at].folder >= 0)
                 close(places[at].folder);
+        if (is_to_be_explained(result))
+            return false;
         if (result == HAND_BACK || result == ANSWERED)
             return result == ANSWERED;
         response.val = result < 0 ? 0 : result, response.error = result < 0 ? result : 0;

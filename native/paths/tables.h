@@ -12,6 +12,7 @@ enum {
     HIDING = 8,    /* but not to a file that has come since `hide` was searched for */
     ONLY_DATA = 16, /* and only under the names that are data at the top of a git folder */
     OBJECTS = 32,   /* the same holds in its folders whose names have two letters, where git keeps loose objects */
+    BESIDE_A_GRANT = 64, /* but not by way of `..`, which may be meant for the host's folder */
 };
 
 EXPORT void paths_admit(const char *folder, int rights);

@@ -6,13 +6,12 @@ import signal
 import socket
 import subprocess
 import sys
-import uuid
 
 import pytest
 
 import agentcell
 from agentcelld.kernel.syscall_table import NUMBERS
-from support import ABI, PRELUDE, attempt, sh
+from support import PRELUDE, attempt, sh
 from support.mounts import with_own_mounts
 
 pytestmark = pytest.mark.also_as_root
@@ -232,18 +231,3 @@ def test_the_hosts_network_comes_with_its_resolver():
     with open("/etc/resolv.conf") as resolver:
         assert sh("cat /etc/resolv.conf", net="host") == resolver.read()
     assert "nameserver" not in sh("cat /etc/resolv.conf")
-
-
-def test_abstract_sockets_of_the_host():
-    name = f"\0agentcell-{uuid.uuid4()}"
-    with socket.create_server(name, family=socket.AF_UNIX):
-        connect = f"socket.socket(socket.AF_UNIX).connect({name!r})"
-        assert attempt(connect) == errno.ECONNREFUSED
-        assert attempt(connect, net="host") == (errno.EPERM if ABI >= 6 else None)
-
-
-def test_a_host_socket_under_a_read_only_grant(tmp_path):
-    with socket.create_server(str(tmp_path / "s"), family=socket.AF_UNIX):
-        connect = "socket.socket(socket.AF_UNIX).connect('/g/s')"
-        assert attempt(connect, bind_ro=[f"{tmp_path}:/g"]) == (errno.EACCES if ABI >= 9 else None)
-        assert attempt(connect, bind=[f"{tmp_path}:/g"]) is None

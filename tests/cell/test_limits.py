@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import shutil
-import signal
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,26 +13,13 @@ import pytest
 
 import agentcell
 from agentcelld.plan.spec import OWN_TASKS
-from support import SLOWNESS, Sleep, attempt, cli, eventually, is_alive, monitor_of, sh
+from support import SLOWNESS, attempt, cli, eventually, is_alive, monitor_of, sh
+from support.limits import MB, hold, python
 
 pytestmark = pytest.mark.timing
 
-MB = 2**20
 DISK = os.environ.get("AGENTCELL_TEST_DISK")  # The lab sets this, and delegates every controller.
 SPIN = "import time\nend = time.monotonic() + {}\nwhile time.monotonic() < end: pass"
-
-
-def python(code, cell=None, **options):
-    return (cell or agentcell).run(["python3", "-IS", "-c", code], **options)
-
-
-def hold(megabytes, seconds=1):
-    return f"import time; held = b'x' * ({megabytes} << 20); time.sleep({seconds})"
-
-
-@pytest.fixture
-def cgroup():
-    return "cgroup" in agentcell.run(["true"]).layers
 
 
 @pytest.mark.also_as_root
@@ -55,66 +41,6 @@ def test_the_defaults(cgroup):
         dict(plan["cgroup"])["pids.max"] == "2050" if cgroup else sh("bash -c 'ulimit -u'") == f"{2048 + OWN_TASKS}\n"
     )
     assert sh("nproc; ulimit -v", mem="64M").split() == [str(len(os.sched_getaffinity(0))), "unlimited"]
-
-
-@pytest.mark.also_as_root
-def test_the_greedy_command_dies_and_the_cell_lives_on():
-    with agentcell.Cell(mem="96M") as cell:
-        sh(f"echo kept >file; {(job := Sleep())} &", cell)
-        beside = cell.spawn(["cat"])
-        greedy = python(hold(300, 30), cell)
-        assert (greedy.oom_killed, greedy.signal) == (True, signal.SIGKILL)
-        modest = python(hold(40, 0.1), cell)
-        assert (modest.oom_killed, modest.exit_code) == (False, 0)
-        assert (beside.communicate(b"x")[0], beside.result.oom_killed) == (b"x", False)
-        assert (sh("cat file", cell), job.count()) == ("kept\n", 1)
-
-
-@pytest.mark.also_as_root
-def test_commands_go_before_pid_1(cell):
-    for _ in ("alone", "beside a job"):
-        own, inits = sh("cat /proc/self/oom_score_adj; sleep 0.1; cat /proc/1/oom_score_adj; sleep 100 &", cell).split()
-        assert int(inits) < int(own) == 1000
-
-
-def test_the_cli_says_so():
-    done = cli("run", "--mem", "64M", "--", "python3", "-c", hold(300, 30))
-    assert (done.returncode, "Raise --mem" in done.stderr) == (137, True)
-
-
-HOARDS = {
-    "many processes": "os.fork(); os.fork(); held = b'x' * (50 << 20)",
-    "tmpfs": "file = open('/dev/shm/f', 'wb')\nfor _ in range(200): file.write(bytes(1 << 20))",
-    "a deleted file": "fd = os.open('.', os.O_TMPFILE | 2)\nfor _ in range(200): os.write(fd, bytes(1 << 20))",
-    "memfd": "fd = os.memfd_create('x')\nfor _ in range(200): os.write(fd, bytes(1 << 20))",
-    "a shared mapping": "held = mmap.mmap(-1, 200 << 20)\nfor _ in range(200): held.write(bytes(1 << 20))",
-    "a hidden process": "ctypes.CDLL(None).prctl(4, 0); held = b'x' * (200 << 20)",
-}
-
-
-@pytest.mark.parametrize("hoard", HOARDS)
-@pytest.mark.also_as_root
-def test_memory_counts_wherever_it_is_kept(hoard, cgroup):
-    program = f"import ctypes, mmap, os, time\n{HOARDS[hoard]}\ntime.sleep({SLOWNESS})"
-    result = python(program, mem="96M")
-    assert result.oom_killed or (cgroup and b"No space left" in result.stderr), result
-    control = python(program, mem="400M")
-    assert (control.oom_killed, control.exit_code) == (False, 0)
-
-
-def test_what_is_shared_or_only_reserved_is_not_held_against_a_cell():
-    program = "import mmap, os, time; far = mmap.mmap(-1, 64 << 30, flags=0x4022); held = b'x' * (50 << 20)"
-    result = python(f"{program}; os.fork(); os.fork(); time.sleep(0.5)", mem="96M")
-    assert (result.oom_killed, result.exit_code) == (False, 0), result
-    assert python(f"{program}; os.fork(); os.fork(); time.sleep(0.5)").peak_memory < 96 * MB
-
-
-def test_a_cell_whose_files_fill_its_memory_can_clean_up(cgroup):
-    with agentcell.Cell(mem="48M") as cell:
-        result = cell.run(["sh", "-c", "exec head -c 900M /dev/zero >/tmp/big"])
-        assert b"No space left" in result.stderr if cgroup else result.oom_killed
-        assert sh("sleep 0.1; ls /tmp | cat; rm /tmp/big", cell) == "big\n"
-        assert python(hold(16, 0.1), cell).exit_code == 0
 
 
 @pytest.mark.needs("node")
@@ -153,6 +79,9 @@ def test_cpu(cpu):
     spin = f"for i in 1 2 3; do timeout {seconds} sh -c 'while :; do :; done' & done; wait"
     result = agentcell.run(["sh", "-c", spin], cpu=cpu)
     assert 0.02 < result.cpu_ms / result.duration_ms < cpu * 1.15 + 0.02, result
+    if cpu < 1:
+        free = agentcell.run(["sh", "-c", spin])
+        assert free.cpu_ms / free.duration_ms > cpu * 1.15 + 0.02, free
 
 
 @pytest.mark.also_as_root
@@ -317,85 +246,6 @@ def test_a_timeout_while_the_cell_is_held_ends_only_its_command():
         assert (result.timed_out, len(cell.jobs())) == (True, 1)
 
 
-@pytest.mark.parametrize(
-    "work",
-    [
-        "held = b'x' * (150 << 20)\nfor _ in range(600): subprocess.run(['true'])",
-        "fd = os.memfd_create('x'); os.ftruncate(fd, 150 << 20); held = mmap.mmap(fd, 0)\n"
-        "for _ in range(150): held.write(bytes(1 << 20))\ntime.sleep(0.5)",
-    ],
-    ids=["vfork", "mapped"],
-)
-def test_nothing_is_counted_twice(work):
-    result = python(f"import mmap, os, subprocess, time\n{work}", mem="256M")
-    assert (result.oom_killed, result.exit_code) == (False, 0), result
-
-
-def test_the_writer_of_files_goes_before_an_idle_server():
-    with agentcell.Cell(mem="128M") as cell:
-        server = cell.spawn(["python3", "-IS", "-c", "held = b'x' * (2 << 20); print(flush=True); input()"])
-        server.stdout.readline(), sh("sleep 0.3", cell)
-        writer = cell.run(["sh", "-c", "exec head -c 300M /dev/zero >/tmp/f"])
-        assert writer.oom_killed or b"No space left" in writer.stderr, writer
-        assert server.poll() is None
-
-
-def test_short_commands_cannot_pile_up_files():
-    with agentcell.Cell(mem="32M") as cell:
-        for number in range(60):
-            cell.run(["sh", "-c", f"exec head -c 3M /dev/zero >/tmp/{number}"])
-        assert int(sh("du -sm /tmp", cell).split()[0]) <= 32 + 64 + 1
-
-
-@pytest.mark.parametrize("earlier", ["true", "sleep 0.2 &"])
-def test_a_command_is_not_killed_for_the_files_of_the_one_before(earlier):
-    with agentcell.Cell(mem="32M") as cell:
-        sh(earlier, cell), sh("sleep 0.4", cell)
-        cell.run(["sh", "-c", "exec head -c 33M /dev/zero >/tmp/big"])
-        for number in range(20):
-            cell.run(["touch", f"/tmp/{number}"])
-            assert cell.run(["sleep", "0.03"]).exit_code == 0
-
-
-def test_short_commands_are_no_cover_for_a_job_that_writes():
-    with agentcell.Cell(mem="32M") as cell:
-        cell.run(["sh", "-c", "exec head -c 33M /dev/zero >/tmp/big"])
-        writer = cell.spawn(["bash", "-c", "for n in {1..2000}; do read -t 0.005; printf %9999s >>/tmp/log; done"])
-        while writer.poll() is None:
-            cell.run(["true"])
-        assert writer.returncode == -signal.SIGKILL
-
-
-def test_commands_that_share_a_cell_are_not_charged_for_its_init(client):
-    with agentcell.Cell(name="idlers", mem="64M") as cell:
-        idlers = [cell.spawn(["cat"]) for _ in range(12)]
-        layers = cell.run(["sleep", "0.6"]).layers
-        assert [idler.poll() for idler in idlers] == [None] * 12
-        [held] = [found["memory"] for found in client.call("cell.list") if found["name"] == "idlers"]
-        assert 0 < held < (9 if "watchdog" in layers else 48) * MB
-
-
-@pytest.mark.parametrize("policy", [{}, {"deny_syscall": ["execveat"]}], ids=["spawned", "forked"])
-def test_a_nearly_full_cell_still_runs_small_commands_beside_a_server(policy):
-    with agentcell.Cell(mem="64M", **policy) as cell:
-        server = cell.spawn(["cat"])
-        sh("head -c 56M /dev/zero >/tmp/big", cell)
-        assert {cell.run(["true"]).exit_code for _ in range(200)} == {0}
-        assert len(cell.read("/tmp/big")) == 56 * MB
-        assert server.poll() is None
-
-
-@pytest.mark.parametrize("work", ["cat", "while :; do :; done"], ids=["idle", "busy"])
-def test_a_file_request_that_overfills_the_cell_goes_before_a_small_server(work):
-    with agentcell.Cell(mem="128M") as cell:
-        server = cell.spawn(["sh", "-c", work])
-        sh("sleep 0.3", cell)
-        with pytest.raises(agentcell.FileError):
-            cell.write("/tmp/big", bytes(250 * MB))
-        assert server.poll() is None
-        sh("rm /tmp/big", cell)
-
-
 @pytest.mark.also_as_root
 def test_a_running_cells_limits_can_be_lowered():
     with agentcell.Cell(mem="1G") as cell:
@@ -411,3 +261,39 @@ def test_a_running_cells_limits_can_be_lowered():
         assert b"fork" in forker.communicate(b"\n")[1]
         cell.tighten(cpu=0.25)
         assert python(SPIN.format(1), cell).cpu_ms < 500
+
+
+@pytest.mark.parametrize("policy", [{"cpu": 1}, {"cpu": 0.5}])
+def test_programs_count_the_cells_cpus(policy):
+    counts = "nproc; getconf _NPROCESSORS_ONLN; python3 -ISc 'import os; print(os.cpu_count())'"
+    assert sh(counts, **policy).split() == ["1"] * 3
+    assert sh(counts).split()[1:] == [str(os.cpu_count())] * 2
+
+
+def test_the_peak_of_a_small_command_is_its_own(cell):
+    python(hold(50, 0), cell)
+    assert 0 < cell.run(["true"]).peak_memory < 4 * MB and 0 < agentcell.run(["true"]).peak_memory < 4 * MB
+
+
+UNWAITED = """
+import os, signal, time
+signal.signal(signal.SIGCHLD, signal.{})
+for _ in range({}):
+    reader, writer = os.pipe()
+    if not os.fork():
+        while time.process_time() < 0.02: pass
+        os._exit(0)
+    os.close(writer), os.read(reader, 1), os.close(reader)
+time.sleep(0.02)
+"""
+
+
+@pytest.mark.parametrize("on_sigchld", ["SIG_IGN", "SIG_DFL"])
+@pytest.mark.also_as_root
+def test_children_that_nobody_waits_for_are_counted(cell, on_sigchld):
+    assert python(UNWAITED.format(on_sigchld, 15), cell).cpu_ms >= 300
+    assert python(UNWAITED.format(on_sigchld, 0), cell).cpu_ms < 100 * SLOWNESS
+
+
+def test_children_that_nobody_waits_for_are_throttled():
+    assert python(UNWAITED.format("SIG_IGN", 20), cpu=0.25).duration_ms > 1000

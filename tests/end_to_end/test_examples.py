@@ -39,6 +39,7 @@ def test_the_demo():
 
 @pytest.mark.checkout
 @pytest.mark.needs("git")
+@pytest.mark.timeout(600)  # It downloads every dependency.
 def test_installing_from_git_needs_no_compiler(tmp_path):
     output(sys.executable, "-m", "venv", tmp_path)
     install = [tmp_path / "bin/pip", "install", "--only-binary=msgspec", "-c", TOP / "requirements-dev.txt"]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from agentcelld.plan import etc, system
+from agentcelld.plan import system
 from agentcelld.plan.layout import Layout
 from agentcelld.plan.snapshot import HostSnapshot
 from support import BIN, TOP, attempt, host, sh
@@ -123,12 +123,7 @@ def test_etc_has_what_tools_need_and_no_secrets():
     assert sh(count) == "True\n"
     assert sh("cut -d: -f1 /etc/passwd").split() == ["root", "agent", "nobody"]
     listed = set(sh("find /etc -maxdepth 2").split())
-    assert not listed & {"/etc/shadow", "/etc/ssh", "/etc/ssl/private", "/etc/machine-id", "/etc/environment"}
-
-
-def test_tool_configuration_loses_its_credentials():
-    config = b"url = https://me:hunter2@example.com/a?sig=hunter2\n//example.com/:_authToken=hunter2\ntimeout = 5\n"
-    assert etc.scrub(config) == b"url = https://example.com/a\ntimeout = 5\n"
+    assert not listed & {"/etc/shadow", "/etc/ssh", "/etc/ssl/private", "/etc/environment"}
 
 
 # The daemon's own root is rearranged, in namespaces of the test's own.

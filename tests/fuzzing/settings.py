@@ -7,6 +7,8 @@ from unittest import mock
 
 import msgspec
 
+from agentcell._agent import documents
+from agentcell._agent.screening import Screen
 from agentcelld import rpc
 from agentcelld.net.ruleset import RuleSet
 from agentcelld.protocol import jsonrpc, messages, rules
@@ -65,7 +67,7 @@ def env_file(data):
         found = envfile.read_env_file(saved("env", data))
     except InvalidPolicy:
         return None
-    quoted = {name: re.sub(r'["\\]', r"\\\g<0>", value).replace("\r", "\\r") for name, value in found.items()}
+    quoted = {name: re.sub(r'["\\$]', r"\\\g<0>", value).replace("\r", "\\r") for name, value in found.items()}
     again = "".join(f'{name}="{value}"\n' for name, value in quoted.items())
     assert envfile.read_env_file(saved("env", again.encode())) == found
     messages.check_environment(found)
@@ -99,3 +101,23 @@ def profile(data):
     with suppress(InvalidPolicy):
         parse_policy(json.loads(sent))
     return found
+
+
+@target(
+    b'json // mine\n{"env": {"A_KEY": "the-real-value"}, "args": ["--token", "the-real-value", 1, null],}',
+    b'toml [a."b.c"]\ntoken = "the-real-value"\nwhen = 2020-01-01\n[[d]]\ne = [1.5, "x"]\n',
+    b"yml api-key:\n- openai=the-real-value\nread: &a [x]\nmore: *a\n",
+    b"env A='the-real-value' # note\nexport B=\"x\\ny\"\n",
+    b"env # note\n\0A=12\nB=1\n",
+)
+def agent_settings(data):
+    kind, _, content = data.partition(b" ")
+    if not documents.kind_of(path := f"settings.{text_of(kind)}"):
+        return None
+    try:
+        found = documents.parse(content, path)
+    except InvalidPolicy:
+        return None
+    screened = Screen({"the-real-value": "agentcell-secret-0"}).document(found)
+    documents.parse(documents.dump(screened, path), path)
+    return screened

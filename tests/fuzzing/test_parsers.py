@@ -85,7 +85,7 @@ def test_a_client_does_not_hoard_answers_for_a_peer_that_only_asks(monkeypatch):
         ("#1", "#1"),
         (" # note", ""),
         ("'a'#note", "a"),
-        pytest.param("a" + " " * 500_000 + "b", "a" + " " * 500_000 + "b", id="in linear time"),
+        pytest.param(("a" + " " * 256) * 1000 + "b", ("a" + " " * 256) * 1000 + "b", id="in linear time"),
     ],
 )
 def test_a_comment_in_an_env_file_starts_after_a_space_or_a_quoted_value(text, value):

@@ -41,7 +41,7 @@ def test_the_history_counts_wherever_the_cell_can_read_it(repo, tmp_path):
     with agentcell.Cell(project=repo) as cell, pytest.raises(agentcell.Denied, match="history"):
         cell.tighten(hide=[".env"])
     assert attempt(f"os.listdir('{repo}/.git')", project=tmp_path / "linked", hide=[".env", ".git"]) == errno.EACCES
-    assert attempt("open('.env')", project=repo / "sub", hide=[".env"]) == errno.EACCES
+    assert attempt("open('.env')", bind_ro=[f"{repo}/sub:/home/agent"], hide=[".env"]) == errno.EACCES
 
 
 @pytest.mark.parametrize("clone", ["--bare ../other m.git", "-n ../other a/b/c/d/r"])
@@ -94,7 +94,8 @@ def test_git_works_and_never_commits_a_stand_in(repo, prepare, env, changes):
 def test_an_untracked_file_is_left_out(repo):
     host(f"echo {SECRET} >.env", repo)
     assert sh("git add -A; git status --short", project=repo, hide=[".env"]) == ""
-    agentcell.run(["git", "add", "-A"], project=repo, hide=[".env"], env={"GIT_CONFIG_NOSYSTEM": "1"})
+    assert sh("GIT_CONFIG_NOSYSTEM=1 git add -A", project=repo, hide=[".env"]) == ""
+    agentcell.run(["git", "-c", "core.excludesFile=", "add", "-A"], project=repo, hide=[".env"])
     assert host("git status --short", repo) == "?? .env\n"
 
 

@@ -11,7 +11,7 @@ import agentcell
 from agentcelld.kernel.libc import MACHINE
 from agentcelld.kernel.syscall_table import NUMBERS
 from clients import ping
-from support import BIN, attempt, cli, eventually, sh
+from support import BIN, TOP, attempt, cli, eventually, host, sh
 from world import ECHO
 
 pytestmark = pytest.mark.root
@@ -61,6 +61,18 @@ class TestOneHelper:
         assert attempt("socket.socket(socket.AF_VSOCK)", **policy) == attempt("os.uname()", **policy) == errno.EPERM
         assert agentcell.run(["uname"], on_trip="kill", **policy).signal == signal.SIGSYS
         assert [event["syscall"] for event in read(tmp_path / "audit", "trip")] == ["socket", "uname", "uname"]
+
+    @pytest.mark.needs("gcc")
+    def test_32_bit_calls_are_seen_too(self, tmp_path):
+        source = TOP / "tests/supervisor/calls32.c"
+        host(f"gcc -m32 -static -nostdlib -fno-pie -no-pie -fno-stack-protector {source} -o calls", tmp_path)
+        # open, umount, and socket and connect through socketcall, to port 9 of the cell's loopback
+        calls = "5 :/etc/group 0 , 22 :/ , 102 1 [ 2 1 0 ] , 102 3 [ $2 [ 150994946 16777343 ] 16 ] ,"
+        program, audit = tmp_path / "calls", tmp_path / "audit"
+        agentcell.run([str(program), *calls.split()], bind_ro=[program], audit_file=audit)
+        assert [event["path"] for event in read(audit, "open") if event["program"] == "calls"] == ["/etc/group"]
+        assert [event["syscall"] for event in read(audit, "trip")] == ["umount2"]
+        assert [(event["host"], event["port"]) for event in read(audit, "net")] == [("127.0.0.1", 9)]
 
     def test_a_short_address_shows_nothing_of_an_earlier_record(self, tmp_path):
         code = "s = socket.socket(); open('/etc/nsswitch.conf'); libc.connect(s.fileno(), b'\\n' + bytes(15), 16)"

@@ -121,7 +121,7 @@ def test_a_tunnel_cannot_be_borrowed(seen, way):
     with agentcell.Cell(egress=["api.test:*", "other.test:*"]) as cell:
         assert curl(f"{way} --connect-to other.test:443:api.test:443 https://other.test", cell)[0] == 0
         assert curl(f"{way} -H 'Host: other.test' http://api.test:{HTTP}", cell)[0] == 403
-        assert seen.nothing
+        assert seen.no_request if way == "" else seen.nothing
         assert curl(f"{way} -H 'Host: API.test.' http://api.test:{HTTP}", cell)[0] == 200
 
 
@@ -203,6 +203,8 @@ def test_a_server_that_is_down():
     assert ping("api.test", CLOSED, egress=["api.test:*"]) == errno.ECONNRESET
     status, body = curl(f"http://api.test:{CLOSED}", egress=["api.test:*"])
     assert status == 502 and "refused" in body
+    for policy in ({"egress": ["api.test:*"]}, {"http_allow": ["* api.test:*/*"]}):
+        assert sh(f"curl -s -w %{{http_connect}} https://api.test:{CLOSED} || true", **policy) == "502"
     assert curl("https://absent.test", egress=["absent.test"])[0] == 502
 
 

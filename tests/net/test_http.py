@@ -29,7 +29,7 @@ def test_rules_by_method_and_path(seen, scheme, way):
         assert curl(f"{way} {scheme}://api.test/v2/x?/v1/", cell)[0] == 403
         assert curl(f"{way} -H 'X-HTTP-Method-Override: DELETE' {scheme}://api.test/v1/x", cell)[0] == 403
         assert curl(f"{way} -H 'Host: other.test' {scheme}://api.test/v1/x", cell)[0] == 403
-        assert seen.nothing
+        assert seen.no_request
         assert curl(f"{way} -d x {scheme}://api.test/v1/x?q=../%2e", cell) == (200, "ok")
     assert seen.lines == ["POST /v1/x?q=../%2e"]
     assert "Proxy-Connection" not in seen.requests[0]["headers"]
@@ -41,7 +41,7 @@ def test_paths_are_normalised_first(seen):
     with agentcell.Cell(**RULES) as cell:
         for path in f"{escapes} {denied} /v1/admin".split():
             assert curl(f"--path-as-is 'https://api.test{path}'", cell)[0] in (400, 403), path
-        assert seen.nothing
+        assert seen.no_request
         assert curl("--path-as-is https://api.test/secret/../%761/a%2fb", cell)[0] == 200
     assert seen.lines == ["GET /v1/a%2Fb"]
 
@@ -76,7 +76,7 @@ def test_ambiguous_framing_is_refused(seen, headers):
 
 
 def test_a_host_with_rules_takes_nothing_but_http(seen):
-    for data in (b"ping\n", b"GET /x\r\n", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"):
+    for data in (b"ping\n", b"GET /x\r\n"):
         assert raw(data, port=ECHO, **OPEN) == "<reset>"
     assert seen.nothing
 

@@ -51,7 +51,7 @@ def test_tightening_cuts_what_is_no_longer_allowed(seen, change):
 
 
 def test_an_empty_list_cuts_all_that_other_rules_implied(seen, monkeypatch):
-    monkeypatch.setenv("KEY", "value")
+    monkeypatch.setenv("KEY", "made-up-value")
     with agentcell.Cell(egress=[API], http_allow=["GET other.test/*"], secret=["KEY@api.test"]) as cell:
         cell.tighten(egress=[])
         assert curl("https://other.test", cell)[0] == curl("https://api.test", cell)[0] == 403
@@ -132,17 +132,17 @@ async def test_tighten_from_the_cli_and_from_trio():
 )
 def test_the_summary_gives_the_flag_that_allows_it(flags, arguments):
     command = ["--", "sh", "-c", f"curl -sf {arguments} || curl -sf {arguments}"]
-    (line,) = cli("run", *flags, *command).stderr.splitlines()
-    done = cli("run", *flags, *shlex.split(line.partition("to allow it: ")[2]), *command)
+    _, line = cli("run", *flags, *command).stderr.splitlines()
+    done = cli("run", *flags, *shlex.split(line[line.index("    --") :]), *command)
     assert (done.stdout, done.stderr) == ("ok", "")
 
 
 def test_exec_sums_up_only_its_own_denials():
     with agentcell.Cell(net="gate") as cell:
-        assert "--egress api.test:443" in cli("exec", cell.name, "--", "curl", "-s", "https://api.test").stderr
+        assert "--egress api.test\n" in cli("exec", cell.name, "--", "curl", "-s", "https://api.test").stderr
         assert cli("exec", cell.name, "--", "true").stderr == ""
         many = cli("exec", cell.name, "--", "sh", "-c", "getent hosts $(seq -f n%g.test 30)").stderr
-        assert len(many.splitlines()) == 11 and "20 more" in many
+        assert many.count("\n  connect ") == 6 and "24 more" in many
 
 
 @pytest.mark.parametrize("flags", [["--json"], ["--only", "deny,trip"]])

@@ -1,7 +1,9 @@
 """`ask` and `decide` at the gate."""
 
 import errno
+import json
 import socket
+import subprocess
 
 import pytest
 
@@ -87,5 +89,23 @@ def test_a_person_is_asked_about_an_unlisted_host(screen, seen):
     for host, typed in (("other", "n"), ("api", "a")):
         terminal.expect(f"(?s)wants to connect to {host}.test:443.*Enter: ")
         terminal.type(typed + "\r")
-    terminal.expect(r"(?s)api 0.*api 0.*--egress other.test:443")
+    terminal.expect(r"(?s)api 0.*api 0")
     assert len(seen.requests) == 2
+
+
+def test_an_mcp_client_is_asked_about_an_unlisted_host(seen):
+    line = "for host in other api api api; do curl -so /dev/null https://$host.test; echo $host $?; done"
+    with subprocess.Popen([BIN / "agentcell", "mcp", "--ask"], stdin=-1, stdout=-1, text=True, bufsize=1) as server:
+
+        def exchange(**message):
+            print(json.dumps({"jsonrpc": "2.0", **message}), file=server.stdin)
+            return json.loads(server.stdout.readline())
+
+        hello = {"protocolVersion": "2025-06-18", "capabilities": {"elicitation": {}}}
+        exchange(id=1, method="initialize", params=hello)
+        got = exchange(id=2, method="tools/call", params={"name": "run", "arguments": {"command": line}})
+        for host, answer in (("other", "no"), ("api", "once"), ("api", "always")):
+            assert f"connect to `{host}.test:443`" in got["params"]["message"]
+            got = exchange(id=got["id"], result={"action": "accept", "content": {"answer": answer}})
+    assert "other 56\napi 0\napi 0\napi 0\n" in got["result"]["content"][0]["text"]
+    assert len(seen.requests) == 3

@@ -12,9 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentcelld.net import authority, resolver, sniff, urlpath
-from agentcelld.net.addresses import is_private
-from agentcelld.net.ruleset import Destination, Refusal, RuleSet, tighten_rules
+from agentcelld.net.ruleset import Destination, Refusal, RuleSet
 from agentcelld.net.secrets import Scrubber
+from agentcelld.net.tightening import tighten_rules
+from agentcelld.protocol.addresses import is_private
 from agentcelld.protocol.errors import Denied, InvalidPolicy
 from agentcelld.protocol.policy import parse_policy
 from agentcelld.protocol.rules import FORMS, Endpoint, parse_host, parse_rule
@@ -89,7 +90,7 @@ def test_a_wildcard_matches_whole_labels_below_its_name(parent, name):
 def allows(ruleset, to, method="GET", path="/"):
     try:
         ruleset.check_destination(to)
-        ruleset.check_request(to, method, path)
+        list(ruleset.request_checks(to, method, path))
     except Refusal:
         return False
     return True

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import http.client
 import http.server
 import os
 import socket
@@ -77,6 +78,11 @@ class Seen:
     def nothing(self):
         return not (self.connections or self.queries)
 
+    @property
+    def no_request(self):
+        """The gate may connect to an allowed host before it knows what the client wants there."""
+        return not (self.requests or self.queries or any(self.streams))
+
 
 class Server(socketserver.ThreadingTCPServer):
     address_family, allow_reuse_address, daemon_threads, request_queue_size = socket.AF_INET6, True, True, 4096
@@ -117,12 +123,20 @@ class Web(http.server.SimpleHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
+    def handle_expect_100(self):
+        if self.path != "/unauthorized":
+            return super().handle_expect_100()
+        self.wfile.write(b"HTTP/1.1 401 Unauthorized\r\nContent-Length: 2\r\n\r\nno")
+        return False
+
     def read_body(self):
         digest, left = hashlib.sha256(), int(self.headers.get("Content-Length", 0))
         while "Transfer-Encoding" in self.headers:
             digest.update(self.rfile.read(size := int(self.rfile.readline(), 16)))
-            if self.rfile.readline() and not size:
+            if not size:
+                self.trailers = http.client.parse_headers(self.rfile)
                 break
+            self.rfile.readline()
         while left and (data := self.rfile.read(min(left, 2**20))):
             digest.update(data)
             left -= len(data)
@@ -137,6 +151,8 @@ class Web(http.server.SimpleHTTPRequestHandler):
         request["body"] = self.read_body()
         if route == "early":
             return None
+        if route == "script":
+            return self.server.world.script(self)
         if route == "files":
             return super().do_GET()
         if route in ("events", "mirror", "socket", "unframed", "zeros", "short"):
@@ -208,8 +224,9 @@ def carry(source, sink):
 
 
 class World:
-    def __init__(self, folder):
+    def __init__(self, folder, web=Web):
         self.seen, self.files, self.ca = Seen(), folder / "www", folder / "ca.pem"
+        self.script = None  # a test's own handler, for /script
         self.zone = {}  # what the stub resolver on the loopback knows, by name and type
         (self.files / "files").mkdir(parents=True)
         new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
@@ -223,10 +240,10 @@ class World:
         subprocess.run(["sh", "-ec", lines], cwd=folder, check=True, capture_output=True)
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(folder / "server.pem")
-        for port, handler in ((80, Web), (HTTP, Web), (ECHO, Echo), (GREETER, Echo), (PROXY, CompanyProxy)):
+        for port, handler in ((80, web), (HTTP, web), (ECHO, Echo), (GREETER, Echo), (PROXY, CompanyProxy)):
             Server(self, port, handler)
         for port in (443, 8443):
-            Server(self, port, Web, tls)
+            Server(self, port, web, tls)
         resolver = socket.socket(type=socket.SOCK_DGRAM)
         resolver.bind(("127.0.0.1", 53))
         threading.Thread(target=self._answer, args=(resolver,), daemon=True).start()

@@ -17,6 +17,7 @@ from agentcelld.protocol.errors import InvalidPolicy, Unsupported
 from agentcelld.protocol.policy import parse_policy
 
 ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
+NOTIFY = 0x7FC00000
 ALLOW, KILL, EPERM, ENOSYS = 0x7FFF0000, 0x80000000, 0x50000 | errno.EPERM, 0x50000 | errno.ENOSYS
 DENIED = set(
     """
@@ -31,6 +32,7 @@ DENIED = set(
     """.split()  # noqa: SIM905 - the last two because family 0 is not allowed
 )
 
+PROBED = ("name_to_handle_at", "kcmp", "request_key", "listns", "io_uring_setup", "io_uring_enter", "io_uring_register")
 TAKE_IDS = {f"set{real}{kind}id" for real in ("", "re", "res") for kind in "ug"} | {
     "chown",
     "fchown",
@@ -84,10 +86,14 @@ def test_the_verdict_on_every_number(machine, on_trip, trip, allowed, denied):
     names = {number: name for name, number in NUMBERS[machine].items()}
     for number in [*range(1100), *range(0x40000000, 0x40000000 + 600), 2**31, 2**32 - 1]:
         name = names.get(number)
-        if name in (None, "clone3"):
+        if machine == "x86_64" and number >> 30 == 1:
+            expected = NOTIFY  # x32, to be named and then denied
+        elif name in (None, "clone3"):
             expected = ENOSYS
         elif name in TAKE_IDS:
             expected = EPERM  # for uid 0
+        elif on_trip == "errno" and name in DENIED - {*allowed, *PROBED, "unshare", "socketpair"}:
+            expected = NOTIFY  # to be reported and then denied
         else:
             expected = trip if name in (DENIED | set(denied)) - set(allowed) else ALLOW
         assert verdict(number) == expected, (number, name)
@@ -96,11 +102,11 @@ def test_the_verdict_on_every_number(machine, on_trip, trip, allowed, denied):
 @machines
 def test_it_is_a_binary_search(machine):
     program = plan_filters(parse_policy({}), host_of(machine), False).base
-    assert max(interpret(program, ARCHITECTURES[machine], number)[1] for number in range(600)) <= 18
+    assert max(interpret(program, ARCHITECTURES[machine], number)[1] for number in range(600)) <= 30
 
 
 @machines
-@pytest.mark.parametrize("foreign", [0x40000003, 0x40000028, 0])
+@pytest.mark.parametrize("foreign", [0x40000008, 0])
 def test_another_architecture_is_killed(machine, foreign):
     program = plan_filters(parse_policy({}), host_of(machine), False).base
     assert {interpret(program, foreign, number)[0] for number in range(600)} == {KILL}
@@ -116,7 +122,7 @@ def test_branches_longer_than_a_conditional_jump():
 def test_arguments(machine):
     verdict = judge(machine)
     for flag in (0x20000, 0x2000000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000):
-        assert verdict("clone", flag | 17) == EPERM
+        assert verdict("clone", flag | 17) == (NOTIFY if flag == 0x10000000 else EPERM)
     assert verdict("clone", 0x3D0F00) == ALLOW  # a thread
     for request in (0x5412, 0x541C, 0x1_0000_5412):
         assert verdict("ioctl", 0, request) == EPERM

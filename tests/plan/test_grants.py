@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import sysconfig
+import tempfile
 import venv
 from pathlib import Path
 
@@ -165,3 +166,12 @@ def test_a_planted_link_does_not_widen_the_same_command_line(tmp_path, key):
     sh(f"mv x old; ln -s {private / 'env' if key == 'env_file' else private} x", **policy)
     with pytest.raises(agentcell.InvalidPolicy, match="is a link in a writable grant"):
         agentcell.run(["true"], **policy)
+
+
+@pytest.mark.parametrize("changes", [None, "discard"])
+def test_a_write_beside_a_project_under_tmp_fails_as_it_does_elsewhere(changes):
+    with tempfile.TemporaryDirectory(dir="/tmp") as top:
+        (project := Path(top, "deep/project")).mkdir(parents=True)
+        with agentcell.Cell(project=project, changes=changes) as cell:
+            assert [attempt(f"open({path!r}, 'w')", cell) for path in ("../f", "../../f")] == [errno.EROFS] * 2
+            assert [attempt(f"open({path!r}, 'w')", cell) for path in ("f", "/tmp/f")] == [None] * 2

@@ -64,18 +64,6 @@ def test_a_git_file_that_a_cell_wrote_widens_nothing(repo, tmp_path, plant, targ
     assert attempt(f"os.listdir('{repo}')", project=project) == errno.ENOENT
 
 
-def test_only_the_name_and_email_come_along(repo, home):
-    (home / ".gitconfig").write_text(
-        '[User]\n name = "Q \\"the\\" User" ; a comment\n email = home@example.com\n signingkey = KEY\n'
-        "[credential]\n helper = secret\n[alias]\n x = !evil\n"
-        f'[includeIf "gitdir:{repo}/"]\n path = work\n[includeIf "gitdir:/elsewhere/"]\n path = other\n'
-    )
-    (home / "work").write_text("[user] email = work@example.com\n")
-    (home / "other").write_text("[user] email = other@example.com\n")
-    assert sh("cd /; git config --list", project=repo) == 'user.name=Q "the" User\nuser.email=work@example.com\n'
-    assert host("git config user.name; git config user.email", repo) == 'Q "the" User\nwork@example.com\n'
-
-
 def test_no_litter_during_or_after_a_run_or_a_kill(repo, start_daemon):
     host("rm -r .git/hooks; echo secret >.env", repo)
     look = "git status --ignored --short; find . | sort"

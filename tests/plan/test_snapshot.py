@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from agentcelld.plan import etc, snapshot, system
 from agentcelld.plan.host import Host
 from agentcelld.plan.planner import make_plan
 from agentcelld.plan.snapshot import HostSnapshot
@@ -58,65 +57,20 @@ def test_real_path_agrees_with_the_standard_library(tmp_path, path):
     assert HostSnapshot().real_path(f"{tmp_path}/{path}") == os.path.realpath(f"{tmp_path}/{path}")
 
 
-@pytest.fixture
-def host_etc(tmp_path, monkeypatch):
-    """A folder that takes the place of the host's /etc."""
-    (folder := tmp_path / "etc").mkdir()
-    folder.chmod(0o755)
-    for name in ("services", "pip.conf"):
-        (folder / name).write_text("old\n")
-        (folder / name).chmod(0o644)
-    monkeypatch.setattr(etc, "_SHOWN", {str(folder): "services", f"{tmp_path}/later": "*"})
-    monkeypatch.setattr(etc, "_SCRUBBED", {str(folder): "pip.conf"})
-    monkeypatch.setattr(snapshot, "_COARSEST_TIMESTAMP_NS", -(10**12))  # Even these new files are cached.
-    system._host_system.cache_clear()
-    yield folder
-    system._host_system.cache_clear()
-
-
-def planned():
-    return make_plan(Policy(), HOST).layout.nodes
-
-
-def test_plans_share_the_hosts_files_until_one_is_edited(host_etc):
-    path, first = f"{host_etc}/pip.conf", make_plan(Policy(), HOST)
-    second = make_plan(Policy(), HOST)
-    assert second.layout.nodes[path] is first.layout.nodes[path]
-    (host_etc / "pip.conf").write_text("newer\n")
-    assert not second.snapshot.still_holds()
-    assert planned()[path].content == b"newer\n"
-
-
-def test_a_file_that_is_made_private_is_left_out_of_the_next_plan(host_etc):
-    assert f"{host_etc}/services" in planned()
-    (host_etc / "services").chmod(0o600)
-    assert f"{host_etc}/services" not in planned()
-
-
-def test_a_folder_that_appears_is_in_the_next_plan(host_etc):
-    path = host_etc.parent / "later/file"
-    assert str(path) not in planned()
-    path.parent.mkdir()
-    path.touch()
-    for made in (path.parent, path):
-        made.chmod(0o755)
-    assert str(path) in planned()
-
-
-def test_one_plans_grants_do_not_reach_the_next(host_etc, tmp_path):
-    before = planned()
-    covered = make_plan(Policy(bind_ro=(f"{tmp_path}:{host_etc}",)), HOST).layout.nodes
-    assert f"{host_etc}/services" not in covered
-    assert planned() == before
+def test_one_plans_grants_do_not_reach_the_next(tmp_path):
+    before = make_plan(Policy(), HOST).layout.nodes
+    covered = make_plan(Policy(bind_ro=(f"{tmp_path}:/var/lib",)), HOST).layout.nodes
+    assert [path for path in covered if path.startswith("/var/lib/")] == []
+    assert make_plan(Policy(), HOST).layout.nodes == before
 
 
 def test_long_lines_are_scanned_in_linear_time():
     """With a pattern that takes quadratic time, each of these would run for many minutes."""
     script = """if True:
         from agentcelld.lsm.diagnosis import parse_seccomp_record
-        from agentcelld.plan.etc import scrub
-        for line in (b"key" * 300_000, b"://" * 300_000):
-            assert scrub(line + b"\\ntoken = x\\n") == line + b"\\n"
+        from agentcelld.common.credentials import scrub
+        for line in (b"key" * 100_000, b"://" * 100_000, b"token " * 50_000, b"<token>" * 50_000):
+            assert scrub(line + b"\\ntoken = x\\n") == line + b"\\ntoken = \\n"
         assert parse_seccomp_record("audit(1.5:2): " + "a" * 900_000 + ' pid=7 comm="sh" syscall=0').pid == 7
     """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

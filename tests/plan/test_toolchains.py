@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from agentcelld.plan.toolchain_table import BASES, CACHES, TOOLCHAINS
+from agentcelld.plan.toolchain_table import BASES, CACHES, DOWNLOADS, PREFIX_VARIABLES, SEARCH_PATHS, TOOLCHAINS
 from agentcelld.protocol.caller.keys import CALLER_VARIABLES
 from support import attempt, host, sh
+from support.homes import put
 
 PROGRAMS = {
     "pyenv": ".pyenv/shims/tool",
@@ -28,12 +29,6 @@ SECRETS = [
 ]  # fmt: skip
 
 
-def put(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-    path.chmod(0o700)
-
-
 @pytest.fixture
 def home(home):
     for name, path in PROGRAMS.items():
@@ -46,7 +41,7 @@ def home(home):
 
 
 def test_the_client_sends_every_variable_that_the_table_reads():
-    read = {*BASES, *(cache.variable for cache in CACHES)}
+    read = {*BASES, *PREFIX_VARIABLES, *SEARCH_PATHS, *(one.variable for one in CACHES + DOWNLOADS if one.variable)}
     read |= {name for toolchain in TOOLCHAINS for name in (toolchain.variable, *toolchain.passed) if name}
     assert read <= set(CALLER_VARIABLES)
 

@@ -10,12 +10,12 @@ import agentcell
 from agentcelld.protocol.caller.envfile import read_env_file
 from agentcelld.protocol.caller.key_table import KEYS
 from agentcelld.protocol.caller.keys import parse_size
-from agentcelld.protocol.policy import Policy
+from agentcelld.protocol.policy import ClientKeys, Policy
 from support import TOP, cli, sh
 
 
 def test_every_key_that_a_user_can_give_has_a_flag():
-    assert KEYS.keys() - {"env_file", "profile"} == set(Policy.__struct_fields__) - {"caller", "decide"}
+    assert KEYS.keys() - ClientKeys.__annotations__.keys() == set(Policy.__struct_fields__) - {"caller", "decide"}
 
 
 @pytest.mark.checkout

@@ -3,7 +3,9 @@
 import base64
 import json
 import os
+import re
 import socket
+import subprocess
 import time
 
 import pytest
@@ -199,6 +201,26 @@ def test_discover_describes_every_method(client):
         assert reference.partition('"')[0] in document["components"]["schemas"]
     if (page := TOP / "docs/protocol.md").exists():
         assert [name for name in methods if f"`{name}`" not in page.read_text()] == []
+
+
+def test_null_params_are_no_params(endpoint):
+    endpoint.send_raw(b'{"jsonrpc":"2.0","id":1,"method":"exec","params":null}\n')
+    assert "missing required field `argv`" in endpoint.receive()["error"]["message"]
+    endpoint.send_raw(b'{"jsonrpc":"2.0","id":1,"method":"job.list","params": null }\n')
+    assert "result" in (reply := endpoint.receive()) or "needs `cell`" in reply["error"]["message"]
+
+
+@pytest.mark.needs("node")
+def test_the_patterns_mean_the_same_in_ecmascript(client):
+    patterns = []
+    json.loads(json.dumps(client.call("rpc.discover")), object_hook=lambda one: patterns.append(one.get("pattern")))
+    patterns = sorted(set(filter(None, patterns)))
+    texts = ["", "a", "a\n", "aZ", "é", "a\0", "1.2", "x+y", "a" * 63, "a" * 65]
+    program = "const [p, t] = JSON.parse(process.argv[1]);"
+    program += "console.log(JSON.stringify(p.map(one => t.map(text => new RegExp(one, 'u').test(text)))))"
+    found = json.loads(subprocess.check_output(["node", "-e", program, json.dumps([patterns, texts])]))
+    assert len(patterns) >= 4
+    assert found == [[bool(re.search(one.replace("$", r"\Z"), text)) for text in texts] for one in patterns]
 
 
 def test_a_client_that_has_finished_sending_ends_its_commands_input(endpoint):

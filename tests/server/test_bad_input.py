@@ -35,6 +35,7 @@ BAD_LINES = {
     "null": (b"null", -32600),
     "an empty batch": (b"[]", -32600),
     "a huge batch": (b"[" + b"1," * 5000 + b"1]", -32600),
+    "8 MB of a batch": (b"[" + b"1," * 4_000_000 + b"1]", -32600),
     "no version": (b'{"id":1,"method":"exec"}', -32600),
     "an old version": (request(jsonrpc="1.0"), -32600),
     "a numeric method": (request(method=1), -32600),
@@ -65,6 +66,19 @@ def test_a_bad_line_gets_its_error_and_the_connection_goes_on(endpoint, case):
     assert reply["error"]["data"]["remedy"]
     assert len(json.dumps(reply)) < 2000
     assert endpoint.call("exec", argv=["true"])["exit_code"] == 0
+
+
+def test_punctuation_in_strings_does_not_count_as_values(client):
+    text = '\\",[{:' * 100_003 + "\\"
+    assert client.call("exec", argv=["cat"], stdin=text)["stdout"] == text
+
+
+@pytest.mark.parametrize(("key", "count"), [("argv", 2**19), ("env", 2**16)])
+def test_a_request_with_too_many_values_is_refused(client, key, count):
+    words = list(map(str, range(count)))
+    client.send_raw(running(**{key: words if key == "argv" else dict.fromkeys(words, "")}) + b"\n")
+    assert "a line holds at most" in client.receive()["error"]["message"]
+    assert client.call("exec", argv=["sh", "-c", "echo $#", *words[:20_001]])["stdout"] == "20000\n"
 
 
 def test_an_id_that_is_still_running(endpoint):

@@ -209,7 +209,8 @@ def test_a_long_socket_path(tmp_path, monkeypatch, autostarted):
 
 def test_an_idle_daemon_leaves_but_not_while_a_cell_is_open(start_daemon):
     daemon = start_daemon("--idle-exit", "1")
-    name = cli("create").stdout.strip()
+    with daemon.client() as client:  # The CLI can take that second to start.
+        name = client.call("cell.create", detached=True)["name"]
     with pytest.raises(subprocess.TimeoutExpired):
         daemon.process.wait(2)
     cli("rm", name)
@@ -225,6 +226,7 @@ def test_the_default_socket_is_in_the_runtime_folder(monkeypatch):
     cli("stop")
     path.parent.chmod(0o777)
     assert "only you can write" in cli("run", "--", "true").stderr
+    path.parent.chmod(0o700)
 
 
 @pytest.mark.also_as_root
@@ -282,9 +284,13 @@ def test_the_sdk_distrusts_what_comes_back(private_socket, reply):
 def test_a_monitor_out_of_descriptors_loses_a_connection_and_not_the_cell(start_daemon):
     daemon = start_daemon("--size", "0", wrapper=["prlimit", "--nofile=64:64"])
     with agentcell.Cell() as cell, ExitStack() as stack:
-        sleeper = cell.spawn(["sleep", "100"])
+        sleeper, reader = cell.spawn(["sleep", "100"]), cell.spawn(["sh", "-c", "echo; read line; exit 3"])
+        reader.stdout.readline()
         for _ in range(80):
-            stack.enter_context(daemon.client()).call("cell.attach", cell=cell.name)
+            (last := stack.enter_context(daemon.client())).call("cell.attach", cell=cell.name)
+        assert last.socket.recv(1) == b""
+        reader.stdin.close()
+        assert reader.wait() == 3
         sleeper.kill()
         assert sleeper.wait() == -9
         stack.close()

@@ -60,6 +60,7 @@ def test_the_service_gets_the_installers_folders(home, monkeypatch):
     assert agentcelld("install").returncode == 0
     service = (home / '50% "mine"/systemd/user/agentcell.service').read_text()
     assert f'"XDG_CONFIG_HOME={home}/50%% \\x22mine\\x22"' in service
+    assert (home / ".config/systemd/user/agentcell.service").read_text() == service  # No manager says which it reads.
 
 
 @pytest.mark.parametrize("flags", [[], ["--remove"]])

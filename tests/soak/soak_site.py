@@ -112,14 +112,15 @@ class Site:
         while True:
             time.sleep(0.1)
             seen.append(now := self._count())
-            # The zygote, the spare monitor, and for each cell a monitor, a pid 1 and a launcher.
+            # The zygote, the spare monitor, and for each cell a monitor, a pid 1, and a launcher with its child.
             is_steady = (
-                now["processes"] == 1 + SPARE + 3 * (POOL_SIZE + RECENT_PLANS + open_cells) and seen[-5:] == [now] * 5
+                now["processes"] == 1 + SPARE + 4 * (POOL_SIZE + RECENT_PLANS + open_cells) and seen[-5:] == [now] * 5
             )
             is_back = expected and all(now[name] <= expected[name] for name in now)
             if (is_steady and is_back) if expected else (is_steady and not now["temporary files"]):
                 return now
             if time.monotonic() > deadline:
+                assert expected, f"it never came to rest: {now}"
                 return now
 
     def _count(self):
@@ -135,8 +136,9 @@ class Site:
     def temporary_files(self):
         """The store of changesets keeps its lock files."""
         found = os.listdir(self.place / "disk/tmp")
-        with suppress(FileNotFoundError), os.scandir(self.place / "disk/state/agentcell/changes") as entries:
-            found += [entry.name for entry in entries if entry.is_dir()]
+        for folder in ("changes", "warm"):
+            with suppress(FileNotFoundError), os.scandir(self.place / "disk/state/agentcell" / folder) as entries:
+                found += [entry.name for entry in entries if entry.is_dir()]
         return found
 
     def _descendants(self):

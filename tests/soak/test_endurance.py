@@ -267,9 +267,9 @@ def run_out_of_namespaces(site, client):
     for kind in ("user", "pid", "mnt", "net", "ipc", "uts", "cgroup"):
         limit = Path(f"/proc/sys/user/max_{kind}_namespaces")
         plenty = limit.read_text()
-        limit.write_text("40")  # A slot takes two pid and two mount namespaces, and there are a dozen warm cells.
+        limit.write_text("20")  # The dozen warm cells alone have more pid and mount namespaces, and have to give way.
         with site.daemon.client() as owner:
-            refusal = next(reply for _ in range(41) if "error" in (reply := owner.ask("cell.create", policy={})))
+            refusal = next(reply for _ in range(21) if "error" in (reply := owner.ask("cell.create", policy={})))
             assert is_refusal(in_words(refusal), errno.ENOSPC, "/proc/sys/user"), (kind, refusal)
         # The limit stays: closing the cells has to be enough. The kernel takes a moment to free their namespaces.
         eventually(lambda: outcome(site, client, "plain") == "right")

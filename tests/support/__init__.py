@@ -232,12 +232,19 @@ seccomp.load_filter(bpf.assemble(libc.MACHINE, verdicts))
 """
 # Runs its arguments under a filter that denies namespaces, as Docker's default profile does.
 DOCKER_LIKE = _DOCKERS_FILTER + "os.execv(sys.argv[1], sys.argv[1:])"
-# Runs the daemon so, and has it use no more of Landlock than Linux 6.1 has.
-OLD_DOCKER = (
-    _DOCKERS_FILTER
-    + """
+
+
+def using_landlock(version):
+    """A program that runs the daemon in its arguments, and has it use no more of Landlock than this ABI."""
+    return f"""
+import sys
+from agentcelld.kernel import landlock
 from agentcelld.main import main
-landlock.abi, sys.argv = lambda: 2, sys.argv[1:]
+most = min(landlock.abi(), {version})
+landlock.abi, sys.argv = lambda: most, sys.argv[1:]
 main()
 """
-)
+
+
+# Runs the daemon as in Docker, with the Landlock of Linux 6.1.
+OLD_DOCKER = _DOCKERS_FILTER + using_landlock(2)

@@ -7,29 +7,35 @@ are the *strays*, and they count as the tree of each command that has lost its l
 Every pid here is as the monitor sees it, unless its name says that it is the cell's.
 """
 
+import errno
 import os
 import resource
 import time
-from collections.abc import Callable
+from collections import deque
 from contextlib import suppress
-from enum import Enum, auto
-from typing import Protocol
 
 from msgspec.structs import replace
 
 from agentcelld.cell.monitor import native
 from agentcelld.cell.monitor.jail import Jail
 from agentcelld.cell.monitor.launchers import Launch, Launcher, Launchers
-from agentcelld.cell.monitor.meter import CommandUsage, Meter
+from agentcelld.cell.monitor.meter import Meter
 from agentcelld.cell.monitor.native import Report
+from agentcelld.cell.monitor.nesting import serve_nested
+from agentcelld.cell.monitor.standby import Standby
+from agentcelld.cell.monitor.trees import JobKiller, Owner, State, Tree
+from agentcelld.cell.monitor.witness import Witness, lookups_of
 from agentcelld.common.loop import READ, Loop
 from agentcelld.kernel import process, procfs
+from agentcelld.kernel.libc import CALL_NAMES
 from agentcelld.kernel.procfs import Process
 from agentcelld.protocol.errors import Busy, Error, NotFound, Unsupported
-from agentcelld.protocol.messages import Lower
+from agentcelld.protocol.messages import MOST_NOTES, Denial, Lower
+from agentcelld.supervisor.differences.screen import Screen
 from agentcelld.supervisor.dispatch import Supervisor
 from agentcelld.supervisor.landlock_tier.handlers import handlers_for
 from agentcelld.supervisor.paths.calls import PathCalls
+from agentcelld.supervisor.paths.own_rules import OwnRules
 
 _SIGKILL, _SIGCONT = 9, 18
 _FATAL_SIGNALS = (1, 2, 3, 15)
@@ -38,88 +44,95 @@ _SWEEP_EVERY = 0.001
 _SWEEP_PATIENCE = 8.0
 
 
-class State(Enum):
-    """The life of a command's tree."""
-
-    STARTING = auto()  # A launcher has the request, and signals for the command are queued.
-    RUNNING = auto()
-    KILLING = auto()  # Its processes are killed until none is left, and only then does its owner hear.
-    BACKGROUND = auto()  # The command has its result, and what it left running is a job.
-    ENDED = auto()
-
-
-_TRANSITIONS = {
-    State.STARTING: (State.RUNNING, State.KILLING, State.ENDED),
-    State.RUNNING: (State.KILLING, State.BACKGROUND, State.ENDED),
-    State.KILLING: (State.ENDED,),
-    State.BACKGROUND: (State.KILLING, State.ENDED),
-    State.ENDED: (),
-}
-
-
-class Owner(Protocol):
-    def stopped(self) -> None: ...
-    def failed(self, error: Error) -> None: ...
-    def exited(self, status: int, background: bool) -> None: ...
-
-
-class JobKiller:
-    """The owner of a job's tree while it is being killed."""
-
-    def __init__(self, done: Callable[[], None] = lambda: None) -> None:
-        self._done = done
-
-    def stopped(self) -> None:
-        pass
-
-    def failed(self, error: Error) -> None:
-        self._done()
-
-    def exited(self, status: int, background: bool) -> None:
-        self._done()
-
-
-class Tree:
-    """The processes of one command."""
-
-    def __init__(self, launch: Launch, owner: Owner, usage: CommandUsage) -> None:
-        self.launch = launch
-        self.usage = usage
-        self.owner = owner
-        self.state = State.STARTING
-        self.launcher: Launcher | None = None  # None: the tree is the strays
-        self.pid = self.pid_in_cell = 0  # the command's, once known
-        self.early_signals: list[int] = []
-        self.began_at = self.state_since = time.monotonic()
-
-    def become(self, state: State) -> None:
-        assert state in _TRANSITIONS[self.state], (self.state, state)
-        self.state, self.state_since = state, time.monotonic()
-
-
 class Children:
-    def __init__(self, loop: Loop, jail: Jail, meter: Meter) -> None:
-        self.meter = meter
+    def __init__(self, loop: Loop, jail: Jail, cgroup: list[int]) -> None:
         self.trees: list[Tree] = []  # those whose owner awaits a result
         self.jobs: dict[int, Tree] = {}  # those in the background
         self._loop, self._pid1, spec = loop, jail.pid1, jail.spec
+        self.landlock_tier = spec.landlock_tier
         self._launchers = Launchers(loop, jail, self._on_listener)
         self._reaper = self._pid1.pid if self._pid1 else os.getpid()  # the parent of the strays
         self._has_strays = False
         self._last_job = 0
+        self._unheard_notes: deque[str] = deque(maxlen=MOST_NOTES)
         self._deaths = process.signalfd(process.SIGCHLD)
         loop.watch(self._deaths, READ, self._on_death)
         if self._pid1:
             loop.watch(self._pid1.socket.fileno(), READ, lambda _: self._reap())
+        self.meter = Meter(loop, jail, cgroup, self)
         self.supervisor: Supervisor | None = None
         self.paths: PathCalls | None = None
+        self._screen: Screen | None = None
+        self._jail = jail
+        self._witness: Witness | None = None
+        if (lookups := lookups_of(jail)) >= 0:
+            loop.watch(lookups, READ, lambda _: self.witness.read_lookups())
+        self._standby = Standby(loop, jail, self._hint, lambda: self.witness.calls) if jail.listener >= 0 else None
         if spec.supervision:
             more = handlers_for(loop, spec, jail.tier.gate, self._launchers.alive) if jail.tier else {}
-            self.supervisor = Supervisor(loop, spec.supervision, spec.filters, self.kill_now, more, jail.cgroup)
+            more |= self.meter.handlers
+            lookup = own_rules = None
+            calls = self.witness.calls
+            if self.meter.nested:
+                lookup, handlers = serve_nested(jail.slot.unsealed, spec.watch, self.meter.nested, self._hint)
+                more, own_rules = more | handlers, OwnRules(jail.slot.unsealed.call)
+            self.supervisor = Supervisor(
+                loop,
+                spec.supervision,
+                spec.filters,
+                self.kill_now,
+                more,
+                jail.cgroup,
+                self._hint,
+                calls,
+                lookup,
+                own_rules,
+            )
             self.paths = self.supervisor.paths
-        meter.watchdog.on_too_many_tasks = self._on_too_many_tasks if jail.tier else None
-        meter.watchdog.own_processes = self._own_processes
-        meter.watchdog.is_running = lambda: bool(self.trees)
+            self._screen = Screen(loop, spec, self._pid1.pid if self._pid1 else 0, self.paths, self.note)
+            self.supervisor.screen = self._screen.answers
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self.trees)
+
+    @property
+    def witness(self) -> Witness:
+        """It is made at its first use, which most cells never come to."""
+        if self._witness is None:
+            self._witness = Witness(self._loop, self._jail, self._running_words, self._activity, self._blocked)
+        return self._witness
+
+    def has_attempts_since(self, began: float) -> bool:
+        return self._witness is not None and self._witness.log.latest >= began
+
+    def note(self, text: str) -> None:
+        """Tell of something that comes out otherwise than outside. With no command running, the next one is told."""
+        for tree in self.trees:
+            tree.owner.noted(text)
+        if not self.trees and text not in self._unheard_notes:
+            self._unheard_notes.append(text)
+
+    def _hint(self, text: str) -> None:
+        for tree in self.trees:
+            tree.hints.add(text)
+
+    def _blocked(self, denial: Denial) -> None:
+        for tree in self.trees:
+            tree.owner.blocked(denial)
+
+    def _running_words(self) -> list[bytes]:
+        return [word for tree in self.trees for word in tree.launch.argv]
+
+    def _activity(self) -> tuple[float, int]:
+        """The cell's CPU seconds, and the bytes written by commands that have no terminal to redraw."""
+        with suppress(OSError):
+            with self.meter.reserved_fd:
+                members = self._members(procfs.scan())
+                pids = [pid for tree in members if not tree.launch.has_terminal for pid in members[tree]]
+                written = procfs.bytes_written(pids)[1]
+            return self.meter.usage([]).cpu_ms / 1000, written
+        return 0.0, 0
 
     def prepare(self) -> None:
         self._launchers.prepare()
@@ -140,7 +153,7 @@ class Children:
         self.meter.lower(limits)
 
     def start(self, launch: Launch, fds: list[int], owner: Owner) -> Tree:
-        tree = Tree(launch, owner, self.meter.start_counting())
+        tree = Tree(launch, owner, self.meter.start_counting(bool(self.jobs)))
         if self.paths:
             self.paths.prepare(launch.cwd)
         try:
@@ -153,6 +166,8 @@ class Children:
         self.trees.append(tree)
         if launch.transfer:
             self._on_start(tree, tree.launcher.pid, 0)
+        while self._unheard_notes and not launch.transfer:
+            owner.noted(self._unheard_notes.popleft())
         return tree
 
     def signal(self, tree: Tree, number: int) -> None:
@@ -165,7 +180,7 @@ class Children:
 
     def kill(self, tree: Tree) -> None:
         """Its owner hears once nothing of it is left."""
-        if State.KILLING in _TRANSITIONS[tree.state]:
+        if tree.can_become(State.KILLING):
             tree.become(State.KILLING)
             if tree.launcher:
                 self._launchers.hang_up(tree.launcher)
@@ -229,18 +244,40 @@ class Children:
             program = os.path.join(tree.launch.cwd, program.removeprefix(b"./"))
         self.supervisor.listen(fd, tree or source, program, tree.launch.argv if tree else [])
 
-    def _on_too_many_tasks(self, family: list[Process], most: int) -> None:
-        """Kill the command that has the most tasks, if all together have too many."""
-        threads, children = {one.pid: one.threads for one in family}, procfs.children_by_parent(family)
+    def _members(self, family: list[Process]) -> dict[Tree, list[int]]:
+        """The processes of each command and job that is not being killed."""
+        children = procfs.children_by_parent(family)
         trees = [tree for tree in (*self.trees, *self.jobs.values()) if tree.state is not State.KILLING]
-        members = {tree: procfs.descendants(self.roots(tree, children), children) for tree in trees}
-        sizes = {tree: sum(threads.get(pid, 0) for pid in pids) for tree, pids in members.items()}
+        return {tree: procfs.descendants(self.roots(tree, children), children) for tree in trees}
+
+    def on_too_many_tasks(self, family: list[Process], most: int) -> None:
+        """Kill the command that has the most tasks, if all together have too many."""
+        threads = {one.pid: one.threads for one in family}
+        sizes = {tree: sum(threads.get(pid, 0) for pid in pids) for tree, pids in self._members(family).items()}
         if sum(sizes.values()) > most:
             self.kill_now(max(sizes, key=sizes.__getitem__))
 
-    def _own_processes(self) -> dict[int, bool]:
-        writing = {pid: bool(one.transfer and one.transfer.writes) for pid, one in self._launchers.alive.items()}
-        return writing | {self._reaper: False}
+    def kill_writer(self, at_least: int) -> bool:
+        """Kill the command that has written most, and return whether there was one. It may be dying already."""
+        if any(tree.state is State.KILLING and tree.usage.changes_full for tree in self.trees):
+            return True
+        with self.meter.reserved_fd:
+            written = {tree: procfs.bytes_written(pids) for tree, pids in self._members(procfs.scan()).items()}
+        writer = max(written, key=written.__getitem__, default=None)
+        if not writer or (written[writer][0] or written[writer][1]) < at_least:
+            return False
+        writer.usage.changes_full = True
+        for number in [number for number, job in self.jobs.items() if job is writer]:
+            self.kill_job(number, JobKiller())
+        self.kill(writer)
+        return True
+
+    def own_processes(self, processes: list[Process]) -> set[int]:
+        """Those that are not measured. A transfer would show all that it shares with the monitor as its own."""
+        return {self._reaper, *self._launchers.alive, *self._launchers.waiting_children(processes)}
+
+    def counted_cpu(self) -> float:
+        return self._launchers.clocks.of_cell()
 
     def _on_death(self, _events: int) -> None:
         os.read(self._deaths, 128)
@@ -292,13 +329,14 @@ class Children:
                     self._charge(self._launchers.alive.get(pid), used.ru_utime + used.ru_stime, used.ru_maxrss * 1024)
                 elif pid in self._launchers.alive or pid == self._reaper:
                     procfs.send_signal(pid, _SIGCONT)
-        if self.supervisor:  # Only now are threads resumed, or one that stops again at once could keep the loop here.
+        # Only now are threads resumed, or one that stops again at once could keep the loop here.
+        if tracer := self._standby or self.supervisor:
             for pid, status in events.items():
-                self.supervisor.on_status(pid, status)
+                tracer.on_status(pid, status)
         return statuses
 
     def _is_only_traced(self, pid: int) -> bool:
-        if not self.supervisor:
+        if not (self.supervisor or (self._standby and self._standby.has_served)):
             return False
         with self.meter.reserved_fd:
             fields = procfs.stat_fields(f"{pid}/stat")
@@ -310,7 +348,9 @@ class Children:
             if tree.launcher is dead and (dead is None or dead.transfer or tree.state is State.KILLING):
                 # A launcher starts on the monitor's memory, so a peak no higher than that is not the command's.
                 is_own = dead and peak <= resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-                tree.usage.add(max(cpu - dead.reported_cpu, 0) if dead else cpu, 0 if is_own else peak)
+                if dead:
+                    cpu = max(cpu, self._launchers.clocks.of(dead.pid), dead.reported_cpu) - dead.reported_cpu
+                tree.usage.add(cpu, 0 if is_own else peak)
 
     def _bury(self, pid: int, status: int) -> list[Tree]:
         """Returns the trees that go on as strays."""
@@ -334,15 +374,26 @@ class Children:
         return orphaned
 
     def _finish(self, tree: Tree, status: int, background: bool) -> None:
+        if self._screen and (advice := self._screen.on_command_end(background and not tree.launch.is_last)):
+            tree.owner.noted(advice)
+        if status and not tree.launch.transfer:
+            with self.meter.reserved_fd:
+                self.witness.on_failure(is_only=tree.launch.is_last)
         self.trees.remove(tree)
+        if self._witness and not self.trees:
+            self._witness.stalls.forget()
         tree.become(State.BACKGROUND if background else State.ENDED)
         self.meter.stop_counting(tree.usage, failed=status != 0)
+        if advice := self.meter.advise_on_scratch(failed=status != 0):
+            tree.owner.noted(advice)
+        for text in sorted(tree.hints) if status else ():
+            tree.owner.noted(text)
         if self.paths:
             self.paths.write_back()
         if background:
             self._last_job += 1
             self.jobs[self._last_job] = tree
-        tree.owner.exited(status, background)
+        tree.owner.exited(_SIGKILL if tree.usage.outran_limit else status, background)
 
     def _sweep(self) -> None:
         self._reap()
@@ -371,4 +422,11 @@ def _launch_error(report: Report, launch: Launch) -> Error:
         folder = launch.cwd.decode(errors="replace")
         remedy = "`cwd` is a path inside the cell, and grants nothing: grant the folder in the policy."
         return NotFound(f"cannot start in {folder!r}: {cause}", remedy)
+    if report.event == native.FAILED:
+        message = (
+            f"the command did not run, since it could not be sealed: {CALL_NAMES.get(report.pid, 'a call')}: {cause}"
+        )
+        if report.value in (errno.EMFILE, errno.ENFILE, errno.ENOMEM):
+            return Busy(message, "End some of the cell's processes, or raise its limits.")
+        return Unsupported(message, "Start the daemon outside any seccomp filter or security module that denies this.")
     return Busy(f"the cell cannot start another process: {cause}", "End some of its processes.")

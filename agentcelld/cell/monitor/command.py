@@ -16,13 +16,18 @@ from agentcelld.common.loop import Loop
 from agentcelld.common.stream import MAX_LINE, close_all
 from agentcelld.kernel import pty
 from agentcelld.protocol import jsonrpc
-from agentcelld.protocol.errors import Error, InvalidRequest
+from agentcelld.protocol.errors import Error, InvalidRequest, printable
 from agentcelld.protocol.messages import (
+    LONGEST_NOTE,
+    MOST_NOTES,
     Begin,
+    Blocked,
     Control,
+    Denial,
     Exec,
     FileTask,
     Input,
+    Note,
     Output,
     Resize,
     Result,
@@ -36,6 +41,7 @@ from agentcelld.protocol.messages import (
 from agentcelld.protocol.params import as_bytes
 
 _END_OF_TERMINAL_INPUT = b"\x04"
+_TIDY_AFTER = 0.001
 
 
 class Context:
@@ -51,9 +57,22 @@ class Context:
         self.lasting = self.failed = False
         self.latest: Command | None = None  # the last program to start, while it runs
         self.pipes: list[tuple[int, int]] = []
-        self.make_pipes()
+        self._leftovers: list[Callable[[], None]] = []
+        self._make_pipes()
 
-    def make_pipes(self) -> None:
+    def tidy_later(self, leftover: Callable[[], None]) -> None:
+        """A client that a result wakes is often put on the monitor's CPU, and runs only once the monitor waits."""
+        self._leftovers.append(leftover)
+        if len(self._leftovers) == 1:
+            self.loop.set_alarm(_TIDY_AFTER, self.tidy)
+
+    def tidy(self) -> None:
+        while self._leftovers:
+            self._leftovers.pop()()
+        if self.lasting:
+            self._make_pipes()
+
+    def _make_pipes(self) -> None:
         """Make the next command's pipes ahead of time, while no client is waiting."""
         try:
             while len(self.pipes) < 3:
@@ -82,7 +101,9 @@ class Context:
             search_path=environment.get(b"PATH", b""),
             cwd=self.cwd if task.cwd is None else os.path.join(self.cwd, as_bytes(task.cwd)),
             umask=task.umask,
-            terminal=terminal is not None,
+            is_last=not self.lasting,
+            pass_fds=task.pass_fds,
+            has_terminal=terminal is not None,
         )
 
 
@@ -111,6 +132,8 @@ class Command:
         self._stdin_writer: PipeWriter | None = None
         self._stdin_is_terminal = False
         self._terminal: list[int] = []  # the slave, held so that the pty outlives its users in the cell
+        self._notes: list[str] = []
+        self._blockers: set[str] = set()
         self._undecoded = [b"", b""]
         self._started = time.monotonic()
         self._start()
@@ -125,13 +148,13 @@ class Command:
                 raise InvalidRequest("an open cell keeps its own policy", "Leave out `policy`.")
             terminal = Terminal() if task.tty is True else task.tty or None
         if task.fds:
-            self._call.check_pipes()
+            self._call.check_pipes(task.pipe_count)
         launch = self._context.launch_for(task, terminal)
         theirs: list[int] = []
         ours = [-1, -1, -1, -1]  # stdin, stdout, stderr, and the terminal's master
         try:
             self._open_stdio(terminal, theirs, ours)
-            self._tree = self._context.children.start(launch, theirs + self._terminal, self)
+            self._tree = self._context.children.start(launch, theirs + self._call.fds[3:] + self._terminal, self)
         except BaseException:
             close_all([fd for fd in ours if fd >= 0] + self._terminal)
             close_all(theirs)
@@ -246,20 +269,34 @@ class Command:
         if self._context.latest is self:
             self._context.latest = None
         self._context.loop.cancel_alarm(self._on_timeout)
+        for reader in self._readers:
+            reader.mute()
+        self._context.tidy_later(self._close)
+        self._changed()
+
+    def _close(self) -> None:
         close_all(self._held)
         close_all(self._terminal)
         while self._readers:
             self._readers.pop().discard_rest()
         if self._stdin_writer:
             self._stdin_writer.close()
-        self._changed()
-        if self._context.lasting:
-            self._context.make_pipes()
-            self._context.children.meter.watchdog.ended()
 
     def stopped(self) -> None:
         if self._call.id is not UNSET:
             self._post(jsonrpc.request("exec.stopped", Stopped(self._call.id)))
+
+    def noted(self, text: str) -> None:
+        if (text := printable(text)[:LONGEST_NOTE]) not in self._notes and len(self._notes) < MOST_NOTES:
+            self._notes.append(text)
+            if getattr(self._task, "live_notes", False) and self._call.id is not UNSET:
+                self._post(jsonrpc.request("exec.note", Note(self._call.id, text)))
+
+    def blocked(self, denial: Denial) -> None:
+        is_new = denial.target not in self._blockers and len(self._blockers) < MOST_NOTES
+        if is_new and getattr(self._task, "live_notes", False) and self._call.id is not UNSET:
+            self._blockers.add(denial.target)
+            self._post(jsonrpc.request("exec.blocked", Blocked(self._call.id, denial)))
 
     def failed(self, error: Error) -> None:
         self.finished = True
@@ -275,7 +312,9 @@ class Command:
             self._send_output(1, b"")
         signal = os.WTERMSIG(status) if os.WIFSIGNALED(status) else None
         stdout, stderr = self._captures
-        usage = self._tree.usage
+        usage, children = self._tree.usage, self._context.children
+        if status and isinstance(self._task, Exec):
+            children.witness.on_errors(stderr.value() or stdout.value(), self._tree.launch.cwd, self._tree.launch.argv)
         result = Result(
             exit_code=128 + signal if signal else os.WEXITSTATUS(status),
             signal=signal,
@@ -289,6 +328,9 @@ class Command:
             background=background,
             cpu_ms=int(usage.cpu * 1e6) / 1e3,
             peak_memory=usage.peak,
+            changes_full=usage.changes_full,
+            notes=tuple(self._notes),
+            denials=() if children.has_attempts_since(self._started) else UNSET,
         )
         if isinstance(self._task, Exec) and not self._cancelled:
             self._context.failed = result.exit_code != 0

@@ -10,7 +10,8 @@ from agentcelld.cell.monitor.pid1 import CellEnded
 from agentcelld.cell.monitor.session import Session
 from agentcelld.common.stream import FdsLost, Overflow, Stream
 from agentcelld.protocol import jsonrpc
-from agentcelld.protocol.messages import Begin, Lower, Sockets, Trust
+from agentcelld.protocol.messages import Begin, Denial, Lower, Since, Sockets, Trust
+from agentcelld.supervisor.landlock_tier.servers import Servers
 
 
 class DaemonSession(Session):
@@ -83,21 +84,35 @@ def _namespaces(session: DaemonSession, _call: jsonrpc.Call) -> None:
 
 
 def _sockets(session: DaemonSession, call: jsonrpc.Call) -> None:
-    wanted = call.parse(Sockets)
-    _hand_out(session, (_socket.socket(wanted.family).detach() for _ in range(wanted.count)))
-
-
-def _trust(_session: DaemonSession, call: jsonrpc.Call) -> None:
-    """Commands can write there too, so nothing that exists is opened, and no link is followed."""
-    for path, content in call.parse(Trust).files.items():
-        (place, name), fresh = os.path.split(path), os.urandom(8).hex()
-        folder = os.open(place, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+    wanted, tier = call.parse(Sockets), session.context.children.landlock_tier
+    if tier and wanted.server:  # The host's servers are on the same loopback.
         try:
-            with open(os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o444, dir_fd=folder), "wb") as file:
-                file.write(content.encode())
-            os.rename(fresh, name, src_dir_fd=folder, dst_dir_fd=folder)
+            Servers(tier).check_tcp(bytes.fromhex(wanted.server[0]), wanted.server[1])
+        except OSError:
+            return _hand_out(session, ())
+    return _hand_out(session, (_socket.socket(wanted.family).detach() for _ in range(wanted.count)))
+
+
+def _trust(session: DaemonSession, call: jsonrpc.Call) -> None:
+    for source in session.sockets_sent():
+        try:
+            os.lseek(source, 0, os.SEEK_SET)
+            for path, size in call.parse(Trust).sizes.items():
+                _replace_file(path, os.read(source, size))
         finally:
-            os.close(folder)
+            os.close(source)
+
+
+def _replace_file(path: str, content: bytes) -> None:
+    """Commands can write there too, so nothing that exists is opened, and no link is followed."""
+    (place, name), fresh = os.path.split(path), os.urandom(8).hex()
+    folder = os.open(place, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        with open(os.open(fresh, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o444, dir_fd=folder), "wb") as file:
+            file.write(content)
+        os.rename(fresh, name, src_dir_fd=folder, dst_dir_fd=folder)
+    finally:
+        os.close(folder)
 
 
 def _usage(session: DaemonSession, _call: jsonrpc.Call) -> object:
@@ -115,6 +130,9 @@ METHODS: dict[str, Callable[[DaemonSession, jsonrpc.Call], object]] = {
     "monitor.sockets": _sockets,
     "monitor.trust": _trust,
     "monitor.usage": _usage,
+    "monitor.attempts": lambda session, call: session.context.children.witness.log.since(call.parse(Since).time),
+    "monitor.refused": lambda session, call: session.context.children.witness.stalls.on_refused(call.parse(Denial)),
+    "monitor.connected": lambda session, _: session.context.children.witness.stalls.forget(),
     "monitor.lower": lambda session, call: session.context.children.lower(call.parse(Lower)),
     "monitor.hide": lambda session, _: session.context.children.start_hiding(),
     "monitor.kill": lambda session, _: session.context.children.kill_now(),

@@ -47,29 +47,37 @@ def _apply_all(request: HeldMountsRequest, user: int, mounts: int, changeset: in
     process.setns(mounts)
     if request.uid is not None:
         process.become(request.uid, request.uid)
+    for one in request.mounts:
+        path = os.fsdecode(one.dst)
+        if one.replaces:
+            _unmount(path)
+        if one.how == "absent":
+            mount.move_mount(vanishing.pop()[stat.S_ISDIR(os.lstat(path).st_mode)], path, link_itself=True)
+        elif one.how != "none":
+            with mount.in_copy_of(mounts if request.nested else None):
+                tree, changeset = _copy_from(changeset, one)
+            mount.move_mount(tree, path, link_itself=one.how == "bind")
+            os.close(tree)
+    if absent:
+        fcntl.ioctl(_socket.socket(), _SIOCSIFNAME, struct.pack("16s24s", b"lo", b"gone"))
+
+
+def _copy_from(changeset: int, one: HeldMount) -> tuple[int, int]:
+    """Return a detached mount of the private copy, and one of the changeset in place of that which this uses up."""
+    source = f"{STAND_INS}/changeset{os.fsdecode(one.src)}"
     mount.mount("tmpfs", STAND_INS, "tmpfs")  # in a folder that commands cannot enter
     try:
         for name in ("changeset", "lower", "merged"):
             os.mkdir(f"{STAND_INS}/{name}")
         mount.move_mount(changeset, f"{STAND_INS}/changeset")
-        for one in request.mounts:
-            _apply(one, vanishing.pop() if one.how == "absent" else None)
+        os.close(changeset)
+        if one.how == "bind":
+            tree = mount.open_tree(source, link_itself=True)
+        else:
+            tree = _overlay(os.fsdecode(one.dst), source, f"{STAND_INS}/changeset{one.work}", one.inner)
+        return tree, mount.open_tree(f"{STAND_INS}/changeset")
     finally:
         mount.detach(STAND_INS)
-    if absent:
-        fcntl.ioctl(_socket.socket(), _SIOCSIFNAME, struct.pack("16s24s", b"lo", b"gone"))
-
-
-def _apply(one: HeldMount, vanishing: tuple[int, int] | None) -> None:
-    path, source = os.fsdecode(one.dst), f"{STAND_INS}/changeset{os.fsdecode(one.src)}"
-    if one.replaces:
-        _unmount(path)
-    if vanishing:
-        mount.move_mount(vanishing[stat.S_ISDIR(os.lstat(path).st_mode)], path, link_itself=True)
-    elif one.how == "bind":
-        mount.move_mount(mount.open_tree(source, link_itself=True), path, link_itself=True)
-    elif one.how == "overlay":
-        mount.move_mount(_overlay(path, source, f"{STAND_INS}/changeset{one.work}", one.inner), path)
 
 
 def _unmount(path: str) -> None:

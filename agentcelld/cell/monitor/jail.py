@@ -7,11 +7,15 @@ That is why the thread starts the launchers, and pid 1 does not.
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from agentcelld.cell.monitor import native
+from agentcelld.cell.monitor.clocks import CpuClocks
 from agentcelld.cell.monitor.landlock_tier import LandlockTier, aimed_at_self
+from agentcelld.cell.monitor.limit_views import LimitViews
+from agentcelld.cell.monitor.nesting import bound_namespaces
 from agentcelld.cell.monitor.pid1 import Pid1
 from agentcelld.cell.monitor.root import Mounter, open_grant
 from agentcelld.cell.monitor.slot import Slot
@@ -24,13 +28,17 @@ Steps = list[tuple[str, Callable[[], object]]]
 
 
 class Jail:
-    """`trees` are the spec's grants, where the daemon had to open them. `cgroup` is a folder's descriptor, or -1."""
+    """`trees` are any copy of /etc, and the grants that the daemon had to open. `cgroup` is a descriptor, or -1."""
 
     def __init__(self, slot: Slot, spec: JailSpec, build: Build, trees: list[int], cgroup: int) -> None:
         self.slot, self.spec = slot, spec
         self.tier = LandlockTier(spec.landlock_tier) if spec.landlock_tier else None
         self.cgroup = -1 if self.tier else cgroup  # The landlock tier's monitor is in it already.
+        self.views = LimitViews(spec.watch.memory)
+        self.clocks = CpuClocks(None if self.tier else slot.unsealed)
         self.pid1: Pid1 | None = None
+        self.listener = -1  # of the base filter, if that stands by
+        self._etc_copy = trees.pop(0) if build.has_etc_copy else -1
         self._build, self._trees = build, trees
         self._opened: Opened = []
         self._pidfds: list[int] = []
@@ -58,9 +66,10 @@ class Jail:
             ("namespaces", self._enter_namespaces),
             ("network", lambda: self._opened.extend(open_gateway(self.spec.gateway) if self.spec.gateway else ())),
             ("root", self._mount),
+            ("limits", self.clocks.open),
             ("privileges", self._drop_capabilities),
             ("landlock", self._restrict),
-            ("seccomp", lambda: seccomp.load_filter(self.spec.filters.base)),
+            ("seccomp", self._load_filter),
         ]
 
     def _landlock_tier_steps(self, tier: LandlockTier) -> Steps:
@@ -73,6 +82,7 @@ class Jail:
             ("identity", tier.take_identity),
             ("network", lambda: self._opened.extend(tier.open_gate() if self.spec.gateway else ())),
             ("folder", lambda: tier.fill_folder(self.spec.root)),
+            ("limits", self.clocks.open),
             ("privileges", tier.drop_privileges),
             ("landlock", lambda: tier.restrict(rules)),
             ("seccomp", lambda: seccomp.load_filter(self.spec.filters.base)),
@@ -84,10 +94,15 @@ class Jail:
 
     def _enter_template(self) -> None:
         """A thread may copy mounts only from a mount namespace of its own, so grants are taken from a copy."""
+        process.unshare(process.CLONE_FS)
+        if self._etc_copy >= 0:  # A working folder moves along into a new mount namespace, which a descriptor does not.
+            os.fchdir(self._etc_copy)
+            os.close(self._etc_copy)
         if (grants := self.spec.grants()) and not self.spec.change_user:
             process.unshare(process.NEWNS)
             self._trees = [open_grant(grant) for grant in grants]
-        self.slot.template.enter(self.spec.root, self._build, is_in_copy=bool(grants) and not self.spec.change_user)
+        is_in_copy = bool(grants) and not self.spec.change_user
+        self.slot.template.enter(self.spec.root, self._build, self.slot.procfs, is_in_copy)
 
     def _enter_namespaces(self) -> None:
         """With a cgroup, each launcher makes the cgroup namespace: from inside one, it could not be started there."""
@@ -98,22 +113,36 @@ class Jail:
 
     def _mount(self) -> None:
         assert self.pid1
-        mounter = Mounter(self._trees, self.spec.durable, self.pid1.take_procfs)
+        mounter = Mounter(self._trees, self.spec.durable, self.spec.nested, self.pid1.take_procfs)
         mounter.mount_all(self.spec.mounts)
+        if (watch := self.spec.watch).shows_memory or self._build.cpus:
+            self.views.mount(watch.shows_memory, self._build.cpus)
+        if self.spec.nested:
+            bound_namespaces()
         self.slot.upper_layers += mounter.upper_layers
         self.slot.enter_procfs()
+        if watch.shows_memory:
+            self.views.show(watch.memory, 0, 0)
 
     def _drop_capabilities(self) -> None:
         """A supervisor has to read commands that are not dumpable. Launchers start with what is only permitted."""
         process.capset(process.CAP_SYS_PTRACE if self.spec.supervision else 0, process.MONITOR_CAPABILITIES)
 
+    def _load_filter(self) -> None:
+        """Where the host denies a listener, the calls that would have waited for it give ENOSYS."""
+        if (filters := self.spec.filters).stands_by:
+            with suppress(PermissionError):
+                self.listener = seccomp.load_listening_filter(filters.base)
+        if self.listener < 0:
+            seccomp.load_filter(filters.base)
+
     def _restrict(self) -> None:
         if rules := self.spec.landlock:
             ruleset = landlock.make_ruleset(rules.handled, rules.network, rules.scoped, rules.rules)
-            # The monitor's own procfs is mounted nowhere, so no command can come to use this rule.
-            own = os.open(".", os.O_PATH)
-            landlock.add_rule(ruleset, own, landlock.EDIT & rules.handled)
-            os.close(own)
+            if rules.handled:  # The monitor's own procfs is mounted nowhere, so no command can come to use this rule.
+                own = os.open(".", os.O_PATH)
+                landlock.add_rule(ruleset, own, landlock.EDIT & rules.handled)
+                os.close(own)
             landlock.restrict_self(ruleset)
 
 

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable
 
-from agentcelld.cell.monitor.children import Children, JobKiller
+from agentcelld.cell.monitor.children import Children
+from agentcelld.cell.monitor.trees import JobKiller
 from agentcelld.kernel import procfs
 from agentcelld.protocol.errors import NotFound
 from agentcelld.protocol.messages import Job, JobProcess, Usage

@@ -14,7 +14,7 @@ from agentcelld.common.removal import remove_tree
 from agentcelld.kernel import landlock, process, procfs
 from agentcelld.kernel.mount import open_path
 from agentcelld.net.gateway import Opened
-from agentcelld.plan.spec import MONITOR_PID, Landlock, LandlockTierSpec, Step
+from agentcelld.plan.spec import MONITOR_PID, PRIVATE, File, Landlock, LandlockTierSpec, Step
 
 _SIGKILL = 9
 _TERMINAL = landlock.READ_FILE | landlock.WRITE_FILE | landlock.TRUNCATE | landlock.IOCTL_DEV
@@ -49,7 +49,10 @@ class LandlockTier:
     def fill_folder(self, steps: tuple[Step, ...]) -> None:
         os.chdir("/")
         for step in steps:
-            make(step)
+            if type(step) is File:  # The daemon has filled in the paths, but not what is in the files.
+                make(replace(step, content=step.content.replace(PRIVATE.encode(), os.fsencode(self.spec.folder))))
+            else:
+                make(step)
         os.chdir("/proc")  # kernel/procfs.py says why.
 
     def drop_privileges(self) -> None:

@@ -3,6 +3,7 @@
 import _socket
 import errno
 import os
+import struct
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -16,6 +17,7 @@ from agentcelld.cell.monitor.transfers import Transfer
 from agentcelld.common.loop import READ, Loop
 from agentcelld.kernel import process, procfs
 from agentcelld.kernel.fds import memfd_create
+from agentcelld.kernel.libc import NUMBER
 from agentcelld.plan.spec import OWN_TASKS, JailSpec
 
 _SIGKILL = 9
@@ -23,15 +25,17 @@ _IDLE_SECONDS = 5.0
 
 
 class Launch(Struct):
-    """A command to start. It comes with stdin, stdout and stderr, and then the terminal if there is one."""
+    """A command to start. It comes with stdin, stdout and stderr, the pipes for `pass_fds`, and any terminal."""
 
     argv: list[bytes]
     environment: list[bytes]
     search_path: bytes
     cwd: bytes
     umask: int
-    terminal: bool
+    is_last: bool  # the cell will run no other
     transfer: Transfer | None = None  # to do in place of running a program
+    pass_fds: tuple[int, ...] = ()
+    has_terminal: bool = False
 
 
 class Launcher:
@@ -46,14 +50,14 @@ class Launcher:
 class Launchers:
     def __init__(self, loop: Loop, jail: Jail, on_listener: Callable[[Launcher, int, bytes], None]) -> None:
         self.alive: dict[int, Launcher] = {}
-        self.spec = jail.spec
+        self.spec, self.clocks = jail.spec, jail.clocks
         self._loop, self._jail, self._on_listener = loop, jail, on_listener
         self._idle: list[Launcher] = []
 
     def prepare(self) -> None:
         """The first is started while the cell is warm."""
         with suppress(OSError):
-            self._idle.append(self._spawn())
+            self._idle.append(self._spawn([]))
 
     def change_spec(self, spec: JailSpec) -> None:
         """For the commands that start from now on."""
@@ -61,12 +65,18 @@ class Launchers:
         self.dismiss_idle()
 
     def start(self, launch: Launch, fds: list[int], on_report: Callable[[Report], None]) -> Launcher:
-        if self._jail.tier and launch.terminal:
-            self._jail.tier.admit_terminal(fds[3])
+        pipes, terminal = fds[: (count := 3 + len(launch.pass_fds))], fds[count:]
+        if self._jail.tier and terminal:
+            self._jail.tier.admit_terminal(terminal[0])
             self.dismiss_idle()
-        chosen = self._fork(launch, launch.transfer, fds) if launch.transfer else self._send(launch, fds)
+        chosen = self._fork(launch, launch.transfer, fds) if launch.transfer else self._send(launch, pipes, terminal)
         chosen.on_report = on_report
         return chosen
+
+    def waiting_children(self, processes: list[procfs.Process]) -> list[int]:
+        """Those of `processes` that idle launchers have started ahead of a command."""
+        idle = {one.pid for one in self._idle}
+        return [one.pid for one in processes if one.parent in idle]
 
     def hang_up(self, target: Launcher) -> None:
         """It then ends as soon as it has no children."""
@@ -81,6 +91,7 @@ class Launchers:
         while self._listen(dead):
             pass
         self.hang_up(dead)
+        self.clocks.remove(pid)
         if killed and not dead.transfer:  # If by `kill -9 -1`, the idle ones are dying too.
             self.dismiss_idle()
         return dead
@@ -92,22 +103,24 @@ class Launchers:
     def _keep_one(self) -> None:
         self.dismiss_idle(keep=1)
 
-    def _send(self, launch: Launch, fds: list[int]) -> Launcher:
+    def _send(self, launch: Launch, pipes: list[int], terminal: list[int]) -> Launcher:
         strings = b"\0".join([launch.cwd, launch.search_path, *launch.argv, *launch.environment, b""])
         is_large = len(strings) > native.MOST_IN_A_PACKET
-        flags = native.HAS_TERMINAL * launch.terminal | native.STRINGS_IN_FILE * is_large
-        head = native.LAUNCH.pack(flags, launch.umask, len(launch.argv), len(launch.environment), len(strings))
+        flags = native.IS_LAST * launch.is_last | native.STRINGS_IN_FILE * is_large
+        counts = map(len, (launch.argv, launch.environment, strings, launch.pass_fds))
+        head = native.LAUNCH.pack(flags, launch.umask, *counts, struct.pack(f"{len(pipes) - 3}H", *launch.pass_fds))
         if not is_large:
-            return self._send_to_any([head, strings], fds)
+            return self._send_to_any([head, strings], pipes, terminal)
         with open(memfd_create("agentcell"), "wb") as file:
             file.write(strings)
             file.flush()
-            return self._send_to_any([head], [*fds, file.fileno()])
+            return self._send_to_any([head], [*pipes, file.fileno()], terminal)
 
-    def _send_to_any(self, parts: list[bytes], fds: list[int]) -> Launcher:
+    def _send_to_any(self, parts: list[bytes], fds: list[int], terminal: list[int]) -> Launcher:
+        """A command with a terminal gets a launcher of its own, which leads that terminal's session."""
         while True:
-            was_idle = bool(self._idle)
-            chosen = self._idle.pop() if was_idle else self._spawn()
+            was_idle = bool(self._idle) and not terminal
+            chosen = self._idle.pop() if was_idle else self._spawn(terminal)
             try:
                 native.send(chosen.socket, parts, fds)
             except OSError as error:
@@ -117,16 +130,18 @@ class Launchers:
             else:
                 return chosen
 
-    def _spawn(self) -> Launcher:
+    def _spawn(self, terminal: list[int]) -> Launcher:
         jail, spec, filters = self._jail, self.spec, self.spec.filters
         made = self._adopt(Launcher(*native.spawn(jail.cgroup), spec))
+        self.clocks.add(made.pid)
         flags = native.OWN_CGROUP_NAMESPACE * (jail.cgroup >= 0) | native.TRAPS_EARLY * filters.early
+        flags |= native.HAS_TERMINAL * bool(terminal)
         # The kernel counts tasks for each user namespace apart. That binds a cell of root's too, which is not root.
         tasks = spec.watch.tasks + OWN_TASKS if spec.watch.tasks and not jail.tier else 0
         programs = [filters.launcher, filters.notify, filters.command]
         head = native.SETUP.pack(flags, min(spec.open_files, 2**32 - 1), tasks, *map(len, programs))
         try:
-            native.send(made.socket, [head, *programs], [jail.tier.ruleset] if jail.tier else [])
+            native.send(made.socket, [head, *programs], [jail.tier.ruleset, *terminal] if jail.tier else terminal)
         except OSError:
             self.hang_up(made)
             raise
@@ -139,6 +154,9 @@ class Launchers:
                 transfers.seal(self.spec, self._jail.tier.ruleset if self._jail.tier else None, theirs, fds)
                 os.umask(launch.umask)
                 transfers.serve(transfer, launch.argv[0], launch.cwd, self.spec, theirs)
+            except OSError as error:
+                call = NUMBER.get(str(error.strerror).partition(":")[0], -1)
+                native.tell(theirs, native.FAILED, error.errno or 0, call=call)
             finally:
                 os._exit(1)
         theirs.close()
@@ -177,15 +195,20 @@ class Launchers:
     def _pass_on(self, source: Launcher, report: Report) -> None:
         if on_report := source.on_report:
             if report.event not in (native.STARTED, native.STOPPED):
-                self._release(source, report)
+                report = self._release(source, report)
             on_report(report)
+        elif report.event == native.FAILED:  # It was idle. The next command starts another, and hears why that fails.
+            self.hang_up(source)
 
-    def _release(self, source: Launcher, last: Report) -> None:
+    def _release(self, source: Launcher, last: Report) -> Report:
+        """Returns the report, with all the CPU time that was counted."""
         source.on_report = None
-        source.reported_cpu += last.cpu_microseconds / 1e6
+        cpu = max(last.cpu_microseconds / 1e6, self.clocks.of(source.pid) - source.reported_cpu)
+        source.reported_cpu += cpu
         if last.flags == native.REUSABLE and source.spec is self.spec and len(self._idle) <= self.spec.idle_launchers:
             self._idle.append(source)
             if len(self._idle) > 1:
                 self._loop.set_alarm(_IDLE_SECONDS, self._keep_one)
         else:
             self.hang_up(source)
+        return last._replace(cpu_microseconds=round(cpu * 1e6))

@@ -1,8 +1,8 @@
 """A monitor's life: take a cell's spec from the daemon, build and serve the cell, clear it away, and say so.
 
 Mount namespaces, capabilities, Landlock and seccomp all belong to a thread. So each cell gets a thread of its own,
-which enters the cell's namespaces and seals itself, and whose launchers inherit all of that. The first thread only
-waits for it. No Python is forked, and nothing has to be unsealed for the next cell.
+which enters the cell's namespaces and seals itself, and whose launchers inherit all of that. The first thread does
+only what `unsealed.py` lists. No Python is forked, and nothing has to be unsealed for the next cell.
 
 In the landlock tier no namespace would clear a cell away, so there a monitor serves one cell and ends.
 """
@@ -20,7 +20,6 @@ from agentcelld.cell.monitor.children import Children
 from agentcelld.cell.monitor.command import Context
 from agentcelld.cell.monitor.control import ControlSession
 from agentcelld.cell.monitor.jail import Jail
-from agentcelld.cell.monitor.meter import Meter
 from agentcelld.cell.monitor.pid1 import CellEnded
 from agentcelld.cell.monitor.slot import Slot
 from agentcelld.common.loop import Loop
@@ -50,7 +49,7 @@ def serve_slot(socket: _socket.socket) -> None:
             return serve()
         slot.prepare(spec)
         try:
-            thread = process.call_in_thread(serve)
+            thread = slot.unsealed.serve_beside(serve)
         except BlockingIOError as error:  # The user may have no more tasks.
             slot.failure = "namespaces", error
             return serve()
@@ -71,15 +70,15 @@ def serve_slot(socket: _socket.socket) -> None:
 
 
 def _serve_cell(slot: Slot, spec: JailSpec, build: Build, fds: list[int]) -> None:
-    """`fds` are the cell's control socket, then any grants, then any cgroup with its counters."""
+    """`fds` are the cell's control socket, then those that `Jail` takes, then a cgroup's counters."""
     control = Stream(_socket.socket(fileno=fds[0]), _MAX_FDS)
-    trees, cgroup = (fds[1:-3], fds[-3:]) if build.has_cgroup else (fds[1:], [])
+    trees, cgroup = (fds[1:-4], fds[-4:]) if build.has_cgroup else (fds[1:], [])
     jail = Jail(slot, spec, build, trees, cgroup[0] if cgroup else -1)
     if (built := jail.build()).step:
         control.post(jsonrpc.encode(built))
         os._exit(0)
     loop = Loop()
-    children = Children(loop, jail, Meter(loop, spec.watch, cgroup[1:]))
+    children = Children(loop, jail, cgroup[1:])
     ControlSession(Context(loop, children), control)
     control.post(jsonrpc.encode(built), handed_over := jail.descriptors_for_daemon())
     close_all(handed_over)

@@ -11,14 +11,16 @@ from typing import NamedTuple
 from agentcelld.kernel import process
 from agentcelld.kernel.fds import MFD_ALLOW_SEALING, MFD_EXEC, memfd_create
 from agentcelld.kernel.libc import MACHINE, NUMBER
+from agentcelld.plan.spec import UNTRAPPED_SEND
+from agentcelld.protocol.limits import MOST_PASSED_FDS
 
 # As in native/init/init.h.
-STARTED, LISTENING, STOPPED, EXITED, BAD_FOLDER, NO_PROCESS, PROCFS, ORPHAN_DIED, ALL_REAPED = range(9)
+STARTED, LISTENING, STOPPED, EXITED, BAD_FOLDER, NO_PROCESS, PROCFS, ORPHAN_DIED, ALL_REAPED, FAILED = range(10)
 HAS_CHILDREN, REUSABLE = 1, 2
-CANNOT_RUN = 125  # the program's exit status if it could not start, or not seal itself
-OWN_CGROUP_NAMESPACE, TRAPS_EARLY = 1, 2
-HAS_TERMINAL, STRINGS_IN_FILE = 1, 2
-SETUP, LAUNCH, _REPORT = struct.Struct("6I"), struct.Struct("5I"), struct.Struct("4i2q")
+CANNOT_RUN = 125  # the program's exit status if it could not start
+OWN_CGROUP_NAMESPACE, TRAPS_EARLY, HAS_TERMINAL = 1, 2, 4
+IS_LAST, STRINGS_IN_FILE = 1, 2
+SETUP, LAUNCH, _REPORT = struct.Struct("6I"), struct.Struct(f"6I{2 * MOST_PASSED_FDS}s"), struct.Struct("4i2q")
 MOST_IN_A_PACKET = 2**16
 
 _F_ADD_SEALS, _ALL_SEALS = 1033, 0xF
@@ -35,7 +37,7 @@ _spawn.restype = ctypes.c_long
 class Report(NamedTuple):
     event: int
     value: int
-    pid: int  # as the cell sees it
+    pid: int  # as the cell sees it, or with FAILED the number of a system call
     flags: int
     cpu_microseconds: int
     peak: int
@@ -86,12 +88,12 @@ def spawn(cgroup: int) -> tuple[int, _socket.socket]:
 def send(socket: _socket.socket, parts: list[bytes], fds: list[int]) -> None:
     """It never waits: there is room for a packet, and the next is sent only after an answer."""
     rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
-    socket.sendmsg(parts, rights, _socket.MSG_NOSIGNAL | _socket.MSG_DONTWAIT)
+    socket.sendmsg(parts, rights, _socket.MSG_NOSIGNAL | _socket.MSG_DONTWAIT | UNTRAPPED_SEND)
 
 
-def tell(socket: _socket.socket, event: int, value: int = 0, fds: list[int] | None = None) -> None:
+def tell(socket: _socket.socket, event: int, value: int = 0, fds: list[int] | None = None, call: int = 0) -> None:
     """Report as a launcher does. A file transfer has none, and speaks for itself."""
-    send(socket, [_REPORT.pack(event, value, 0, 0, 0, 0)], fds or [])
+    send(socket, [_REPORT.pack(event, value, call, 0, 0, 0)], fds or [])
 
 
 def receive(socket: _socket.socket, wait: bool = False) -> Report | None:

@@ -8,6 +8,9 @@ working folder.
 import os
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
+from agentcelld.cell.monitor.scratch import options_of
 from agentcelld.common.removal import remove_tree
 from agentcelld.common.stream import close_all
 from agentcelld.kernel import mount, process
@@ -38,31 +41,36 @@ class Template:
     def descriptors(self) -> list[int]:
         return [self._namespace, self._writable]
 
-    def enter(self, steps: tuple[Step, ...], build: Build, is_in_copy: bool) -> None:
-        """From among the host's mounts. `is_in_copy`: the thread has a mount namespace of its own already."""
-        process.unshare(process.CLONE_FS)
+    def enter(self, steps: tuple[Step, ...], build: Build, procfs: int, is_in_copy: bool) -> None:
+        """From among the host's mounts, in the copy of /etc. `is_in_copy`: the thread has its own mount namespace."""
         version = (build.mounts_version, build.plan_number)
         if version != self._version:  # For one plan, the daemon has checked that the host is as it was.
             sources = {step: _identity(step.src) for step in steps if type(step) is System}
             if sources != self._sources or version[0] != self._version[0]:
                 process.unshare(0 if is_in_copy else process.NEWNS)
-                self._build(steps)
+                self._build(steps, procfs)
             else:
                 self._edit(steps)
             self._steps, self._sources, self._version = steps, sources, version
         process.setns(self._namespace)
 
-    def _build(self, steps: tuple[Step, ...]) -> None:
+    def _build(self, steps: tuple[Step, ...], procfs: int) -> None:
         close_all([fd for fd in self.descriptors() if fd >= 0])
-        self._namespace = os.open("thread-self/ns/mnt", os.O_RDONLY)
+        self._namespace = os.open("thread-self/ns/mnt", os.O_RDONLY, dir_fd=procfs)
         mount.mount("", "/", flags=mount.MS_REC | mount.MS_PRIVATE)
         # On top of the old root, the new one hides nothing: absolute paths still reach the host.
         root = mount.fsmount("tmpfs", mount.ATTR_NOSUID | mount.ATTR_NODEV, mode="755")
         mount.move_mount(root, "/")
+        etc_copy = os.open(".", os.O_PATH)
         os.fchdir(root)
         self._writable = mount.open_tree(".")
         for step in steps:
-            make(step)
+            if type(step) is System and not os.path.isabs(step.src):
+                mount.move_mount(tree := mount.open_tree(step.src, etc_copy), step.dst[1:])
+                os.close(tree)
+            else:
+                make(step)
+        os.close(etc_copy)
         mount.mount_setattr(root, mount.ATTR_RDONLY | mount.ATTR_NOSUID)
         os.close(root)
         # The kernel makes a new /proc only where a whole one is visible. Each cell takes this one off.
@@ -100,7 +108,7 @@ def open_grant(grant: Grant) -> int:
 
 def cover(step: Cover) -> None:
     """The copy of a mask is read-only as the mask is."""
-    tree = mount.open_tree(step.src[1:])
+    tree = mount.open_tree(step.src[1:], link_itself=step.is_link)
     try:
         if step.src == step.dst:
             mount.mount_setattr(tree, mount.ATTR_RDONLY)
@@ -118,7 +126,7 @@ def make(step: Step) -> None:
     elif type(step) is Link:
         os.symlink(step.target, path)
     elif type(step) is Filesystem:
-        mount.mount(step.kind, path, step.kind, step.flags, step.options)
+        mount.mount(step.kind, path, step.kind, step.flags, options_of(step) if step.size else step.options)
     elif type(step) is Cover:
         cover(step)
     elif type(step) is System:
@@ -128,21 +136,27 @@ def make(step: Step) -> None:
 class Mounter:
     """Makes the mounts that are a cell's own. It takes over `trees`, which are the grants in the order of the steps."""
 
-    def __init__(self, trees: list[int], durable: bool, take_procfs: Callable[[], int]) -> None:
-        self._trees, self._durable, self._take_procfs = iter(trees), durable, take_procfs
+    def __init__(self, trees: list[int], durable: bool, nested: bool, take_procfs: Callable[[], int]) -> None:
+        self._trees, self._durable, self._nested, self._take_procfs = iter(trees), durable, nested, take_procfs
         self._layers: list[int] = []
         self.upper_layers: list[int] = []  # open for listing
 
     def mount_all(self, steps: tuple[Step, ...]) -> None:
         """/proc comes last, since pid 1 is making it meanwhile."""
         in_proc = []
+        _share([step for step in steps if type(step) is Filesystem and step.shared], self._nested)
         for step in steps:
             if type(step) is Grant:
                 self._grant(step)
+            elif type(step) is Filesystem and step.shared:
+                continue
             elif step.dst == "/proc" or step.dst.startswith("/proc/"):
                 in_proc.append(step)
             else:
                 make(step)
+        for step in steps:
+            if type(step) is Filesystem and step.read_only:
+                mount.mount("", step.dst[1:], "", mount.MS_REMOUNT | mount.MS_BIND | mount.MS_RDONLY | step.flags)
         procfs = self._take_procfs()
         mount.detach("proc")
         mount.move_mount(procfs, "proc")
@@ -160,11 +174,29 @@ class Mounter:
             if step.kind == "overlay":
                 self.upper_layers.append(os.open("upper", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._layers[0]))
                 _stack(self._layers, path, self._durable)
+        elif step.overlaid:
+            _show_through_overlay(tree, path)
         else:
             mount.move_mount(tree, path)
             os.close(tree)
             if step.kind == "cache":
                 _take_writes(path)
+
+
+def _share(scratch: list[Filesystem], detaches: bool) -> None:
+    """Put these on one tmpfs.
+
+    Its top lies hidden under the last of them, which spares a slow unmount. That misleads sandboxes which work through
+    the table of mounts, so for them it is mounted elsewhere and detached.
+    """
+    if not scratch:
+        return
+    make(top := replace(scratch[-1], dst=STAND_INS) if detaches else scratch[-1])
+    for number, step in enumerate(scratch):
+        os.mkdir(folder := f"{top.dst[1:]}/{number}", step.mode)
+        mount.mount(folder, step.dst[1:], "", mount.MS_BIND)
+    if detaches:
+        mount.detach(top.dst[1:])
 
 
 def _stack(layers: list[int], path: str, durable: bool) -> None:
@@ -180,6 +212,20 @@ def _stack(layers: list[int], path: str, durable: bool) -> None:
     flags = mount.MS_NOSUID | mount.MS_NODEV | mount.MS_NOATIME  # A changeset knows a copied file by its access time.
     try:
         mount.mount("overlay", path, "overlay", flags, options + ",volatile" * (not durable))
+    except OSError as error:
+        raise OSError(error.errno, f"overlayfs: {os.strerror(error.errno or 0)}", f"/{path}") from None
+    mount.detach(stage)
+
+
+def _show_through_overlay(tree: int, path: str) -> None:
+    """An overlay with no upper layer needs two lower ones, so the second is empty."""
+    mount.mount("tmpfs", stage := STAND_INS[1:], "tmpfs")
+    for place in (places := [f"{stage}/grant", f"{stage}/empty"]):
+        os.mkdir(place)
+    mount.move_mount(tree, places[0])
+    os.close(tree)
+    try:
+        mount.mount("overlay", path, "overlay", mount.MS_NOSUID | mount.MS_NODEV, f"lowerdir={':'.join(places)}")
     except OSError as error:
         raise OSError(error.errno, f"overlayfs: {os.strerror(error.errno or 0)}", f"/{path}") from None
     mount.detach(stage)

@@ -5,10 +5,13 @@ has touched it. No cell can write to any of the others.
 """
 
 import os
+from contextlib import suppress
 
 from agentcelld.cell.monitor.root import Template
+from agentcelld.cell.monitor.unsealed import UnsealedThread
 from agentcelld.kernel import mount, net, process, procfs
 from agentcelld.plan.spec import JailSpec
+from agentcelld.supervisor.attempts.network import watch_lookups
 
 _SIGKILL = 9
 # Between them, these change with any packet, any attempt to route one, and any socket or label that is still held.
@@ -18,16 +21,18 @@ _NETWORK_COUNTERS = ("dev", "snmp", "snmp6", "netstat", "ip6_flowlabel")
 class Slot:
     def __init__(self) -> None:
         self.template = Template()
+        self.unsealed = UnsealedThread()
         self.upper_layers: list[int] = []  # descriptors of those that the present cell writes to
         self.failure: tuple[str, OSError] | None = None  # the step of `prepare` that failed, for the jail to report
-        self._procfs = -1
+        self.procfs = -1
+        self.lookups = -1  # a socket that hears of the names that a cell with no resolver looks up
         self._untouched: list[bytes] | None = None  # the counters of a network namespace of its own, when it was new
 
     def prepare(self, spec: JailSpec) -> None:
         """Before each cell, in the first thread. The daemon gives a slot only specs with the first one's identity."""
         step = "namespaces"
         try:
-            if self._procfs < 0:
+            if self.procfs < 0:
                 self._take_identity(spec)
                 step = "root"
                 self._enter_own_procfs()
@@ -45,7 +50,7 @@ class Slot:
             self._enter_new_network()
 
     def descriptors(self) -> list[int]:
-        return [self._procfs, *self.template.descriptors()]
+        return [self.procfs, *[self.lookups] * (self.lookups >= 0), *self.template.descriptors()]
 
     def _take_identity(self, spec: JailSpec) -> None:
         """The zygote has made the user and pid namespaces, and the daemon has mapped the user."""
@@ -64,6 +69,11 @@ class Slot:
     def _enter_new_network(self) -> None:
         process.unshare(process.NEWNET)
         net.bring_up_loopback()
+        if self.lookups >= 0:
+            os.close(self.lookups)
+            self.lookups = -1
+        with suppress(OSError):  # A security module may forbid raw sockets, and then those names go unreported.
+            self.lookups = watch_lookups()
         self._untouched = _network_counters()
 
     def _enter_own_procfs(self) -> None:
@@ -71,14 +81,14 @@ class Slot:
 
         def make() -> None:
             process.unshare(process.NEWNS)
-            self._procfs = mount.fsmount("proc", mount.ATTR_NOSUID | mount.ATTR_NODEV)
+            self.procfs = mount.fsmount("proc", mount.ATTR_NOSUID | mount.ATTR_NODEV)
 
         process.call_in_thread(make)
-        os.fchdir(self._procfs)
+        os.fchdir(self.procfs)
 
     def enter_procfs(self) -> None:
         """For a cell's thread, once it has the cell's root. kernel/procfs.py says why."""
-        os.fchdir(self._procfs)
+        os.fchdir(self.procfs)
 
 
 def _network_counters() -> list[bytes]:

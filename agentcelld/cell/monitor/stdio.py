@@ -1,6 +1,7 @@
 """The monitor's ends of a command's pipes and terminal."""
 
 import os
+import select
 from collections import deque
 from collections.abc import Callable
 
@@ -17,6 +18,8 @@ class PipeReader:
         self.fd = fd
         self._loop = loop
         self._sink = sink
+        self._has_data = select.poll()  # Asking this is cheaper than the exception of a read that finds nothing.
+        self._has_data.register(fd, select.POLLIN)
         os.set_blocking(fd, False)
         self.pause(False)
 
@@ -29,12 +32,14 @@ class PipeReader:
     def drain(self) -> None:
         """Deliver what has been written so far."""
         room = _MOST_BUFFERED
-        while room > 0 and self.fd >= 0 and (count := self._read()):
+        while room > 0 and self.fd >= 0 and self._has_data.poll(0) and (count := self._read()):
             room -= count
+
+    def mute(self) -> None:
+        self._sink = None
 
     def discard_rest(self) -> None:
         """Go on reading, but drop the data, so that background jobs can write without blocking or getting SIGPIPE."""
-        self._sink = None
         if self.fd >= 0:
             self._read()
         self.pause(False)

@@ -6,6 +6,8 @@ gets SIGCONT when the debt is paid. A process that keeps running while it should
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from agentcelld.kernel import procfs
 from agentcelld.kernel.procfs import Process
@@ -73,6 +75,16 @@ class Throttle:
             for pid in reversed(procfs.descendants([os.getpid()], procfs.children_by_parent(processes))[1:]):
                 if pid not in self._left_alone:
                     _continue(pid)
+
+
+@contextmanager
+def all_stopped() -> Iterator[None]:
+    """Stop the cell's processes for a moment, in the way that the throttle does."""
+    (throttle := Throttle(0, 0))._stop(procfs.scan()[1:], [])
+    try:
+        yield
+    finally:
+        throttle._resume(procfs.scan()[1:])
 
 
 def _stop_in_order(order: list[int], parents: set[int]) -> set[int]:

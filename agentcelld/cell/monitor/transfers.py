@@ -35,10 +35,6 @@ class Transfer(Struct):
         mode, max_size = getattr(task, "mode", None), getattr(task, "max_size", None)
         return cls(task.method, mode, max_size, as_bytes(getattr(task, "name", "")))
 
-    @property
-    def writes(self) -> bool:
-        return self.method not in (FileRead.method, TreeRead.method)
-
     def run(self, path: bytes) -> int:
         """Returns the exit status: 0 or an errno. The name of the file that failed goes to stderr."""
         try:

@@ -1,18 +1,21 @@
-"""Enforcing the limits on memory, tasks and CPU where no cgroup does.
+"""Polling a cell for the limits that the kernel does not enforce, or does not enforce fairly.
 
 The monitor polls the cell's processes in /proc, but only while anything runs. It times the next poll by how soon the
-cell could reach a limit at the fastest plausible rate, so a cell far from its limits costs little. Over the memory
-limit it kills one process, as the kernel's OOM killer would. `throttle.py` enforces the CPU limit.
+cell could reach a limit at the fastest plausible rate, so a cell far from its limits costs little. `memory_limit.py`,
+`throttle.py` and `changes_limit.py` each act on one limit.
 """
 
+import math
 import os
 import resource
 import time
-from collections.abc import Callable
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from agentcelld.cell.monitor import memory
+from agentcelld.cell.monitor.changes_limit import DiskUsage
+from agentcelld.cell.monitor.memory_limit import MemoryLimit
 from agentcelld.cell.monitor.throttle import Throttle
 from agentcelld.common.loop import Loop
 from agentcelld.kernel import procfs
@@ -20,15 +23,23 @@ from agentcelld.kernel.procfs import Process, ReservedDescriptor
 from agentcelld.plan.spec import WatchdogLimits
 from agentcelld.protocol.messages import Lower
 
-_SIGKILL = 9
 _FASTEST_GROWTH = 2 * 2**30  # bytes a second that one CPU can fill
 _FASTEST_FORKS = 5000  # a second, on one CPU
 _SOONEST, _LATEST = 0.01, 0.25
 _REST_WHEN_BUSY, _REST_WHEN_QUIET = 2, 19  # the least pause, as a multiple of the time that a poll took
-_MEMFDS_EVERY = 0.1
-_ROOM_TO_CLEAN_UP = 2**23  # for processes, when files alone fill the limit
 _MOST_RUNNABLE = 4  # runnable tasks for each CPU, beyond which they get the lowest priority
 _SPINNING = 0.05  # CPU seconds that mark a busy process. A shell that only starts others stays below it.
+
+
+class Commands(Protocol):
+    """What the watchdog needs of the cell's `Children`."""
+
+    @property
+    def is_running(self) -> bool: ...
+    def own_processes(self, processes: list[Process]) -> set[int]: ...
+    def counted_cpu(self) -> float: ...
+    def on_too_many_tasks(self, family: list[Process], most: int) -> None: ...
+    def kill_writer(self, at_least: int) -> bool: ...
 
 
 def _least(old: float, new: float) -> float:
@@ -36,154 +47,132 @@ def _least(old: float, new: float) -> float:
     return min(old or new, new or old)
 
 
-def _cpu_of_reaped() -> float:
+def _of_reaped() -> tuple[float, int]:
+    """The CPU seconds and the page faults of the monitor's children that have ended."""
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return used.ru_utime + used.ru_stime
+    return used.ru_utime + used.ru_stime, used.ru_minflt
+
+
+def _faults(processes: list[Process]) -> tuple[int, int]:
+    """The page faults of reaped processes, and the bytes that the faults of all can have filled."""
+    of_dead = _of_reaped()[1] + sum(one.faults[1] for one in processes)
+    return of_dead, memory.touched(of_dead + sum(one.faults[0] for one in processes))
 
 
 class Watchdog:
-    """Polls one cell. It calls `on_kill` when it kills a process for memory, and `on_sample` with each total."""
+    """Polls one cell. `counts_tasks` is for where the kernel cannot count the cell's tasks apart."""
 
     def __init__(
         self,
         loop: Loop,
         watch: WatchdogLimits,
-        reserved_fd: ReservedDescriptor,
-        on_kill: Callable[[], None],
-        on_sample: Callable[[int], None],
+        commands: Commands,
+        memory_limit: MemoryLimit,
+        disk: DiskUsage | None,
+        counts_tasks: bool,
     ) -> None:
-        self._loop = loop
-        self._limits = watch
-        self._reserved_fd = reserved_fd
-        self._on_kill = on_kill
-        self._on_sample = on_sample
+        self.reserved_fd = ReservedDescriptor()
+        self.counts_tasks = counts_tasks
+        self.close_calls = 0  # the polls before which enough pages were touched to have passed the memory limit
+        self._loop, self._limits, self._commands = loop, watch, commands
+        self._memory, self._disk = memory_limit, disk
         self._throttle = Throttle(watch.cpu, watch.cpus) if watch.cpu else None
-        self._awake = False
-        # Set where the kernel cannot count the cell's tasks apart. It is called with the processes and the limit.
-        self.on_too_many_tasks: Callable[[list[Process], int], None] | None = None
-        # Gives pid 1, the launchers and the transfers, and for each whether it writes files for a client. They are not
-        # measured, since a transfer would show all that it shares with the monitor as its own.
-        self.own_processes: Callable[[], dict[int, bool]] = dict
-        self.is_running: Callable[[], bool] = bool  # whether any command awaits its result
-        self._cpu_of_earlier_cells = _cpu_of_reaped()
-        self._files = self._files_at_end = self._victim = self._last_refined = 0
-        self._memfds: memory.Memfds = {}
-        self._memfds_at = 0.0
+        self._poll_at = math.inf
+        self._cpu_of_earlier_cells, self._faults_of_dead = _of_reaped()
+        self._touched = memory.touched(self._faults_of_dead) if watch.kills and watch.shows_memory else 0
         self._cpu: dict[int, float] = {}
 
     def wake(self) -> None:
         """Start polling, because a command is about to start."""
-        self._last_refined = 0
-        if not self._awake and (self._limits.memory or self._throttle):
-            self._awake = True
-            first = min(self._until_memory_limit(self._files), self._until_task_limit(0))
-            self._loop.set_alarm(_SOONEST if self._throttle else first, self._poll)
+        self._memory.expect_new_peak()
+        if self._memory.scratch.is_shrunk:  # An earlier command may have made room since the last poll.
+            self.check_memory()
+        if self._disk and self._poll_at == math.inf:
+            self._disk.look_at_disk()
+        self._poll_within(_SOONEST if self._throttle and self._poll_at == math.inf else self._until_any_limit(0))
+        if not self._commands.is_running:
+            self._memory.most_mapped = 0
 
     def started(self) -> None:
         """Note that a command has started. If the throttle has stopped the cell, the new command is stopped at once."""
         if self._throttle and self._throttle.is_stopped:
             self._throttle.has_new_command = True
-            self._loop.set_alarm(0, self._poll)
-
-    def ended(self) -> None:
-        """Note that a command has ended. If nothing is left running, the next command is not blamed for its files."""
-        if self._limits.memory:
-            with self._reserved_fd:
-                files = memory.in_files(self._limits.scratch)
-                if files > self._limits.memory - _ROOM_TO_CLEAN_UP:  # Below that it cannot matter, so spare the scan.
-                    processes = procfs.scan()[1:]
-                    own = self.own_processes()
-                    if all(one.pid in own for one in processes):
-                        self._files_at_end = files
+            self._poll_within(0)
 
     def lower(self, limits: Lower) -> None:
-        old, cpu = self._limits, limits.cpu
-        self._limits = replace(
-            old, **{name: _least(getattr(old, name), getattr(limits, name)) for name in ("memory", "tasks", "cpu")}
-        )
+        old = self._limits
+        self._limits = replace(old, tasks=int(_least(old.tasks, limits.tasks)), cpu=_least(old.cpu, limits.cpu))
+        self._memory.lower(limits.memory)
         if self._limits.cpu != old.cpu:
-            self._throttle = self._throttle or Throttle(cpu, old.cpus)
-            self._throttle.rate = cpu
-        self._awake = True
-        self._poll()
+            self._throttle = self._throttle or Throttle(limits.cpu, old.cpus)
+            self._throttle.rate = limits.cpu
+        self.poll()
 
     def cpu_used(self, processes: list[Process]) -> float:
         """Return the CPU seconds that the cell has used so far."""
-        return _cpu_of_reaped() - self._cpu_of_earlier_cells + sum(one.cpu for one in processes)
+        waited_for = _of_reaped()[0] - self._cpu_of_earlier_cells + sum(one.cpu for one in processes)
+        return max(waited_for, self._commands.counted_cpu())
 
-    def _poll(self) -> None:
-        began, pause = time.thread_time(), _LATEST
-        with self._reserved_fd:
+    def has_filled_disk(self, pids: list[int], exactly: bool = False) -> bool:
+        if not (self._disk and self._disk.has_outgrown(pids, exactly)):
+            return False
+        if self._disk.is_hopeless:
+            os._exit(1)
+        return True
+
+    def check_memory(self) -> None:
+        """Look now, between two polls."""
+        with self.reserved_fd:
             processes = procfs.scan()[1:]
+            self._check_memory(processes, self._commands.own_processes(processes))
+
+    def poll(self) -> None:
+        began, pause, self._poll_at = time.thread_time(), _LATEST, math.inf
+        with self.reserved_fd:
+            processes = procfs.scan()[1:]
+            own = self._commands.own_processes(processes)
             busy = [one for one in processes if one.state in b"RD" or one.cpu > self._cpu.get(one.pid, 0)]
             self._cpu = {one.pid: one.cpu for one in processes}
             if self._throttle:
                 pause = self._throttle.check(processes, self.cpu_used(processes))
-            if self._limits.memory:
-                until_full = self._check_memory(processes, busy)
-                pause = pause if self._throttle and self._throttle.is_stopped else min(pause, until_full)
+            if self._limits.kills:
                 self._renice_if_overloaded(busy)
-        if self.on_too_many_tasks and self._limits.tasks:
-            pause = min(pause, self._until_task_limit(tasks := sum(one.threads for one in processes)))
-            if tasks > self._limits.tasks:
-                self.on_too_many_tasks(processes, self._limits.tasks)
-        own, is_stopped = self.own_processes(), self._throttle and self._throttle.is_stopped
-        self._awake = bool(is_stopped or self.is_running() or any(one.pid not in own for one in processes))
-        if self._awake:
+            self._check_memory(processes, own)
+        if self.has_filled_disk([one.pid for one in processes if one.pid not in own]):
+            self._commands.kill_writer(0)
+        tasks = sum(one.threads for one in processes)
+        if self.counts_tasks and tasks > self._limits.tasks > 0:
+            self._commands.on_too_many_tasks(processes, self._limits.tasks)
+        is_stopped = self._throttle and self._throttle.is_stopped
+        if is_stopped or self._commands.is_running or any(one.pid not in own for one in processes):
+            pause = pause if is_stopped else min(pause, self._until_any_limit(tasks))
             rest = (time.thread_time() - began) * (_REST_WHEN_BUSY if busy else _REST_WHEN_QUIET)
-            self._loop.set_alarm(max(pause, rest), self._poll)
+            self._poll_within(max(pause, rest))
 
-    def _check_memory(self, processes: list[Process], busy: list[Process]) -> float:
-        """Kill a process if the cell is over its memory limit.
+    def _poll_within(self, seconds: float) -> None:
+        if (moment := time.monotonic() + seconds) < self._poll_at:
+            self._poll_at = moment
+            self._loop.set_alarm(seconds, self.poll)
 
-        Returns the seconds in which it could reach the limit.
-        """
-        limit = self._limits.memory
-        # A process whose first thread has ended still has its memory.
-        alive = [process for process in processes if process.state != b"Z" or process.threads > 1]
-        before, self._files = self._files, memory.in_files(self._limits.scratch)
-        own = self.own_processes()
-        sizes = self._measure([one for one in alive if one.pid not in own])
-        total = self._files + sum(sizes.values())
-        # A transfer that writes is a suspect even while it waits for data, and is killed before any small process.
-        requests = [pid for pid, writes in own.items() if writes]
-        sizes |= dict.fromkeys(requests, _ROOM_TO_CLEAN_UP)
-        if self._victim and self._victim not in sizes:  # What it wrote before it died is not another's doing.
-            self._victim, before = 0, self._files
-        writing = self._files > before
-        still_writing, self._files_at_end = writing and self._files > self._files_at_end, 0
-        if total > limit and not self._victim and (still_writing or total - self._files > _ROOM_TO_CLEAN_UP):
-            suspects = [one.pid for one in busy if one.pid in sizes] + requests if writing else []
-            self._victim = max(suspects or sizes, key=sizes.__getitem__, default=0)
-            if self._victim:
-                self._on_kill()
-                procfs.send_signal(self._victim, _SIGKILL)
-        return self._until_memory_limit(total)
+    def _check_memory(self, processes: list[Process], own: set[int]) -> None:
+        before = self._memory.total
+        self._memory.check(processes, own)
+        if self._limits.kills:
+            of_dead, touched = _faults(processes)
+            if of_dead != self._faults_of_dead or self._memory.may_hide_peak:
+                # A process may have grown and shrunk again between the scan and the measurement.
+                since = max(touched, _faults(procfs.scan()[1:])[1]) - self._touched
+                self.close_calls += before + since > self._memory.limit
+            self._touched, self._faults_of_dead = touched, of_dead
 
-    def _until_task_limit(self, tasks: int) -> float:
-        room = (self._limits.tasks - tasks) / _FASTEST_FORKS / self._limits.cpus
-        return max(room, _SOONEST) if self.on_too_many_tasks and self._limits.tasks else _LATEST
-
-    def _until_memory_limit(self, total: int) -> float:
-        return min(max((self._limits.memory - total) / _FASTEST_GROWTH / self._limits.cpus, _SOONEST), _LATEST)
-
-    def _measure(self, alive: list[Process]) -> dict[int, int]:
-        """Return each process's memory.
-
-        The quick count is too high where processes share pages, so the exact one is taken before a kill or a new peak.
-        """
-        room, pids = self._limits.memory - self._files, [process.pid for process in alive]
-        if time.monotonic() > self._memfds_at + _MEMFDS_EVERY:
-            self._memfds, self._memfds_at = memory.in_memfds(pids), time.monotonic()
-        sizes = memory.resident_sizes(pids, self._memfds)
-        rough = sum(sizes.values())
-        if rough > room or (len(alive) > 1 and rough > 1.1 * self._last_refined):
-            self._memfds, self._last_refined = memory.in_memfds(pids), rough
-            sizes = memory.proportional_sizes(alive, self._memfds)
-        elif len(alive) > 1:
-            return sizes
-        self._on_sample(self._files + sum(sizes.values()))
-        return sizes
+    def _until_any_limit(self, tasks: int) -> float:
+        limits = self._limits
+        seconds = (self._memory.limit - self._memory.total) / _FASTEST_GROWTH
+        if self.counts_tasks and limits.tasks:
+            seconds = min(seconds, (limits.tasks - tasks) / _FASTEST_FORKS)
+        if self._disk:
+            seconds = min(seconds, self._disk.until_full())
+        return min(max(seconds / limits.cpus, _SOONEST), _LATEST)
 
     def _renice_if_overloaded(self, busy: list[Process]) -> None:
         """Give a cell's tasks the lowest priority if too many are runnable.

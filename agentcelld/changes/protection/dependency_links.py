@@ -6,7 +6,7 @@ of the changeset. The settings that it finds are held back, and so are the cell'
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import takewhile
 
@@ -15,6 +15,7 @@ from agentcelld.changes.fs.tree import kind_of, scan_files
 from agentcelld.changes.layer_view import LayerView
 from agentcelld.common.paths import resolve, within
 from agentcelld.common.protected import DEPENDENCIES, MOST_COMPONENTS, protected_link, protected_top
+from agentcelld.git.obeyed_paths import obeyed_names
 
 EXPOSED = "a link brings a dependency's settings to where tools run them"
 
@@ -25,11 +26,12 @@ def exposing_changes(view: LayerView, readlink: Callable[[str], str]) -> dict[Ke
     links = {view.absolute_path(change[:2]): change[:2] for change in view.changes if kind_of(change.after) == "link"}
     starts = [place for place, key in links.items() if not _in_dependencies(key[1])]
     inside = (change for change in view.changes if change.after and _in_dependencies(change.path))
-    if any(kind_of(one.after) == "link" or protected_top(_in_its_package(one.path)) for one in inside):
+    search = _Search(view, readlink)
+    if any(kind_of(one.after) == "link" or search.is_setting(_in_its_package(one.path)) for one in inside):
         starts += (link for host in view.hosts for link in _links_outside_dependencies(host.top))
     if not starts:
         return {}
-    settings, ways = _Search(view, readlink).run(starts)
+    settings, ways = search.run(starts)
     is_setting = at_or_under({key for place in settings for key in view.keys_of(place)})
     held = [change[:2] for change in view.changes if settings and change.after and is_setting(change[:2])]
     return dict.fromkeys([*held, *(links[place] for place in ways if place in links)], EXPOSED)
@@ -38,14 +40,18 @@ def exposing_changes(view: LayerView, readlink: Callable[[str], str]) -> dict[Ke
 class _Search:
     def __init__(self, view: LayerView, readlink: Callable[[str], str]) -> None:
         self._tops, self._readlink = [host.top for host in view.hosts], readlink
-        self._added: dict[str, set[str]] = {}
-        for change in view.changes:
-            if change.after and change.path:
-                folder, name = os.path.split(view.absolute_path(change[:2]))
-                self._added.setdefault(folder, set()).add(name)
+        self._view, self._added = view, dict[str, set[str]]()
+        self._files = {name for one in view.changeset.header.folders for name in obeyed_names(dict(one.variables))}
+
+    def is_setting(self, names: Sequence[str]) -> bool:
+        return bool(protected_top(names) or (names and names[-1].lower() in self._files))
 
     def run(self, starts: list[str]) -> tuple[set[str], set[str]]:
         """The settings that these links lead to, and all that is on the way to those."""
+        for change in self._view.changes:
+            if change.after and change.path:
+                folder, name = os.path.split(self._view.absolute_path(change[:2]))
+                self._added.setdefault(folder, set()).add(name)
         pending: list[_Visit] = [(start, ()) for start in dict.fromkeys(starts)]
         sources: dict[_Visit, list[_Visit]] = {visit: [] for visit in pending}
         passed: dict[_Visit, list[str]] = {}
@@ -53,7 +59,7 @@ class _Search:
         for visit in pending:
             place, names = visit
             real, passed[visit] = resolve(place, self._readlink)
-            if real is None or protected_top(names) or (passed[visit] and protected_link(names)):
+            if real is None or self.is_setting(names) or (passed[visit] and protected_link(names)):
                 found.append(visit)
             elif any(within(real, top) and _in_dependencies(real[len(top) :]) for top in self._tops):
                 inner = [(real, ())] if real != place else self._entries(visit)

@@ -1,7 +1,8 @@
 """Which changes the host would later execute, or obey, without being asked.
 
 A path is protected by its name, by lying in a git folder without being plain data, or because the host's git settings
-or links lead to it. What holds for a folder holds for all below it, and is worked out once.
+or links lead to it. So is all but the data in the folders of the user's agents.
+What holds for a folder holds for all below it, and is worked out once.
 """
 
 import os
@@ -15,19 +16,21 @@ from agentcelld.changes.fs.tree import Node, Tree
 from agentcelld.changes.layer_view import LayerView
 from agentcelld.changes.protection.repository_files import RepositoryFiles
 from agentcelld.changes.storage.store import Folder
+from agentcelld.common.agent_folders import AgentFolders, find_places
 from agentcelld.common.paths import links_on_the_way, parents, way_down, within
 from agentcelld.common.protected import (
     DEPENDENCIES,
     FOR_GIT,
     MOST_COMPONENTS,
     OBEYED_BY_GIT,
+    RUN_BY_TOOLS,
     SETTINGS,
     may_end_a_pattern,
     protected_link,
     protected_top,
 )
 from agentcelld.git import index
-from agentcelld.git.obeyed_paths import obeyed_paths, submodule_work_trees
+from agentcelld.git.obeyed_paths import obeyed_names, obeyed_paths, submodule_work_trees
 from agentcelld.protocol.caller.gitfiles import git_folder, is_git_folder, read_small_file
 from agentcelld.protocol.errors import Unsupported
 
@@ -52,8 +55,10 @@ class Protection:
     ) -> None:
         self._changed, self._files = changed, RepositoryFiles(host, changed, readlink)
         self._top, self._variables = host.top, dict(folder.variables) or os.environ
-        self._name = os.path.basename(folder.src)
+        self._name, self._file_names = os.path.basename(folder.src), obeyed_names(self._variables)
         self._folders = _folders_of(changed)
+        places = find_places(self._variables)
+        self._agents = AgentFolders(one for one in places if within(one[0], host.top) or within(host.top, one[0]))
         repositories = {one for one in self._folders if self._files.has(one, ".git") or self._files.is_git_folder(one)}
         too_deep = {one for one in repositories if one.count("/") >= _DEEPEST_REPOSITORY}
         try:
@@ -61,13 +66,18 @@ class Protection:
             named |= self._named_in_new_worktrees(repositories - too_deep)
         except Unsupported:  # The settings are too many to follow, so they may lead anywhere.
             named = {host.top: OBEYED_BY_GIT}
+        # The settings at the top are named as a whole, which in a home would take in the agents' data.
+        passages = [
+            path for path, why in named.items() if why == RUN_BY_TOOLS and self._agents.judge(path) == "passage"
+        ]
+        for path in passages:
+            del named[path]
         self._named = {path[len(host.top) :].lstrip("/"): why for path, why in named.items() if within(path, host.top)}
         self._outside = [path for path in named if not within(path, host.top)]
         self._on_the_way = {parent: reason for path, reason in self._named.items() for parent in parents(path)}
         is_git = folder.git or (self._files.is_git_folder("") and not self._files.has("", ".git"))
         self._named |= dict.fromkeys(too_deep, OBEYED_BY_GIT)
-        by_name = protected_top([self._name])
-        reason = self._named.get("") or (by_name[1] if by_name else "")
+        reason = self._named.get("") or self._by_name("", [self._name])
         self._places = {"": _Place(reason, "" if is_git else None, self._name in DEPENDENCIES)}
 
     def reason(self, path: str, after: Node | None, upper: Tree) -> str:
@@ -82,6 +92,8 @@ class Protection:
             return self._place(folder).reason
         if place.reason:
             return place.reason
+        if kind in ("file", "link") and self._is_obeyed_file(path):
+            return RUN_BY_TOOLS
         if kind == "link":
             return self._reason_for_link(place, path)
         # A later changeset could add what else git needs to take the folder for a repository.
@@ -95,7 +107,13 @@ class Protection:
         place = self._place(folder)
         if place.reason or place.git_root is not None or path in self._named or path in self._folders:
             return False
+        if (self._agents.places and self._agents.judge(self._on_host(path))) or name.lower() in self._file_names:
+            return False
         return name.isascii() and name.lower() not in _GITS_NAMES and not may_end_a_pattern(name.lower())
+
+    def _is_obeyed_file(self, path: str) -> bool:
+        folder, _, name = path.rpartition("/")
+        return name.lower() in self._file_names and not self._place(folder).in_dependencies
 
     def reason_by_place(self, path: str, is_link: bool = False) -> str:
         """Why a file at this path is protected if nothing is known of its content. It may be empty."""
@@ -104,6 +122,8 @@ class Protection:
         place = self._place(path)
         if place.reason or place.git_root is not None:
             return place.reason or OBEYED_BY_GIT
+        if self._is_obeyed_file(path):
+            return RUN_BY_TOOLS
         return self._reason_for_link(place, path) if is_link else ""
 
     def outside(self) -> Iterator[str]:
@@ -117,6 +137,8 @@ class Protection:
 
     def _reason_for_link(self, place: _Place, path: str) -> str:
         """Why a link is protected where a folder is not: it would choose what lies at a protected path."""
+        if self._agents.judge(source := self._on_host(path)) or self._agents.is_above(source):
+            return RUN_BY_TOOLS
         return self._on_the_way.get(path) or ("" if place.in_dependencies else protected_link(self._tail(path)))
 
     def _named_in_new_worktrees(self, repositories: set[str]) -> dict[str, str]:
@@ -130,6 +152,17 @@ class Protection:
             for top in tops
             for path in obeyed_paths(f"{self._top}/{top}", common, self._variables, read_small_file)
         }
+
+    def _on_host(self, path: str) -> str:
+        return f"{self._top}/{path}".rstrip("/")
+
+    def _by_name(self, path: str, names: list[str]) -> str:
+        """Why a path is protected by these last components of it, or by lying in an agent's folder."""
+        if verdict := self._agents.judge(self._on_host(path)):
+            if verdict != "data":
+                return RUN_BY_TOOLS if verdict == "protected" else ""
+            names = names[-1:]
+        return found[1] if (found := protected_top(names)) else ""
 
     def _tail(self, path: str) -> list[str]:
         return [self._name, *path.rsplit("/", MOST_COMPONENTS)][-MOST_COMPONENTS:]
@@ -147,8 +180,8 @@ class Protection:
         root = path if is_git else outer.git_root
         reason = outer.reason
         if not reason and not (folder == root and name in _JUDGED_BY_CONTENT):
-            by_name = None if outer.in_dependencies or outer.git_root is not None else protected_top(self._tail(path))
-            reason = self._named.get(path) or (by_name[1] if by_name else "")
+            names = [] if outer.in_dependencies or outer.git_root is not None else self._tail(path)
+            reason = self._named.get(path) or self._by_name(path, names)
         return _Place(reason, root, outer.in_dependencies or name.lower() in DEPENDENCIES)
 
 

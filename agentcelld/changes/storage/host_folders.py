@@ -9,6 +9,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from agentcelld.changes.storage.store import Changeset, Folder
+from agentcelld.common import agent_folders
 from agentcelld.common.paths import parents, within
 from agentcelld.git.obeyed_paths import LOCATING_VARIABLES
 from agentcelld.kernel import files
@@ -72,5 +73,7 @@ def describe_folder(src: str, dst: str, index: str, variables: Mapping[str, str]
     """Record a folder as it is now. `index` is the path of the project's git index, and `variables` are the user's."""
     is_git = ".git" in src.split("/") or is_git_folder(src)
     place = os.path.relpath(index, src) if index and within(index, src) else None
-    locating = tuple((name, value) for name, value in variables.items() if name in LOCATING_VARIABLES)
+    locating = tuple(
+        (name, value) for name, value in variables.items() if name in (*LOCATING_VARIABLES, *agent_folders.VARIABLES)
+    )
     return Folder(src, dst, is_git, stat.S_IMODE(os.stat(src).st_mode), place, locating, identity_of(src), origin)

@@ -53,7 +53,7 @@ class Folder(Struct, frozen=True):
     git: bool  # it is a git folder, under whatever name
     mode: int  # at the start
     index: str | None  # the path in it of the project's git index
-    variables: tuple[tuple[str, str], ...] = ()  # those of the caller that locate its git settings
+    variables: tuple[tuple[str, str], ...] = ()  # those of the caller that locate its git's and agents' settings
     identity: tuple[int, int] | None = None  # its inode and time of birth, by which it is found if it is renamed
     origin: str | None = None  # its first path, if it has been renamed
 
@@ -219,7 +219,7 @@ class Changeset:
 
     def is_running(self) -> bool:
         """Whether its cell may still write. A killed daemon's lock goes a moment before its cells have ended."""
-        if self.has_manifest:
+        if self.state not in (State.OPEN, State.TEMPORARY):
             return False
         fd = os.open(self.path, os.O_RDONLY)
         try:

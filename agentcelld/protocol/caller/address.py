@@ -21,13 +21,13 @@ def peer_credentials(sock: _socket.socket) -> tuple[int, int]:
     return int.from_bytes(raw[:4], sys.byteorder), int.from_bytes(raw[4:8], sys.byteorder)
 
 
-def _open(path: str, bind: bool, blocking: bool = True) -> _socket.socket:
+def _open(path: str, bind: bool) -> _socket.socket:
     sock, folder = _socket.socket(_socket.AF_UNIX), None
     try:
         if len(os.fsencode(path)) > _LONGEST_ADDRESS:
             folder = os.open(os.path.dirname(path), os.O_PATH)
             path = f"/proc/self/fd/{folder}/{os.path.basename(path)}"
-        sock.setblocking(blocking)
+        sock.setblocking(bind)
         if bind:
             os.fchmod(sock.fileno(), 0o600)  # The file is made with this mode.
             sock.bind(path)
@@ -42,17 +42,24 @@ def _open(path: str, bind: bool, blocking: bool = True) -> _socket.socket:
     return sock
 
 
+def dial(path: str) -> _socket.socket:
+    """Connect without blocking, and without checking who listens."""
+    return _open(path, bind=False)
+
+
 def connect(path: str, variable: str = "AGENTCELL_SOCKET", root: bool = False) -> _socket.socket | None:
     """Return a connected socket, or None if nobody listens.
 
-    `variable` names the environment variable that errors suggest. With `root`, the server must be root's, and
-    connecting does not block.
+    The socket does not block, and BlockingIOError means that the server's queue of new clients is full. `variable`
+    names the environment variable that errors suggest. With `root`, the server must be root's.
     """
     try:
-        sock = _open(path, bind=False, blocking=not root)
+        sock = dial(path)
     except (FileNotFoundError, ConnectionRefusedError):
         return None
     except OSError as error:
+        if isinstance(error, BlockingIOError) and not root:
+            raise
         raise _unusable(path, error, variable) from None
     owner = peer_credentials(sock)[1]
     if owner != (0 if root else os.geteuid()):
@@ -77,6 +84,8 @@ def claim(path: str, variable: str = "AGENTCELL_SOCKET") -> _socket.socket | Non
             listener = _open(path, bind=True)
             listener.listen(_socket.SOMAXCONN)
             return listener
+    except BlockingIOError:
+        return None
     except OSError as error:
         raise _unusable(path, error, variable) from None
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
+
 from agentcelld.protocol.caller.key_table import KEYS
-from agentcelld.protocol.caller.keys import is_plural
+from agentcelld.protocol.caller.keys import OPPOSITES, is_plural
 from agentcelld.protocol.errors import InvalidRequest, suggest
 
 TYPE_CHECKING = False
@@ -26,9 +28,14 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def parse(argv: list[str], options: Options, *, policy: bool, most_words: int = 2**31) -> Arguments:
-    """`options` has the form of KEYS. A word beyond `most_words` starts the command, as `--` does."""
-    parsed, rest = Arguments(), argv[::-1]
+def parse(
+    argv: list[str], options: Options, *, policy: bool, most_words: int = 2**31, parsed: Arguments | None = None
+) -> Arguments:
+    """`options` has the form of KEYS. A word beyond `most_words` starts the command, as `--` does.
+
+    The flags are added to `parsed`, if that is given.
+    """
+    parsed, rest = parsed or Arguments(), argv[::-1]
     while rest:
         word = rest.pop()
         if word in ("-h", "--help"):
@@ -63,10 +70,16 @@ def _take_flag(parsed: Arguments, word: str, rest: list[str], options: Options, 
         if not rest or rest[-1].startswith("--"):
             raise InvalidRequest(f"{flag} needs a value", f"Give it as {flag} {table[name][1]}.")
         value = rest.pop()
+    if (other := OPPOSITES.get(name, "")) in target:  # For one path, the later of two such flags holds.
+        target[other] = [one for one in target[other] if _spelt(one) != _spelt(value)]  # type: ignore[union-attr]
     if table[name][0].endswith("s") if name in options else is_plural(name):
         target[name] = [*target.get(name, ()), value]  # type: ignore[misc]
     elif target.setdefault(name, value) != value:
         raise InvalidRequest(f"{flag} is given twice", "Keep one.")
+
+
+def _spelt(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def number(parsed: Arguments, name: str, default: float, *, least: float = 0) -> float:

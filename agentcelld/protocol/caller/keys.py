@@ -7,14 +7,37 @@ import os
 from agentcelld.protocol.caller.key_table import KEYS
 from agentcelld.protocol.errors import InvalidPolicy, suggest
 
-# What the daemon needs of the caller's environment to find its toolchains and its git identity.
+OPPOSITES = {"bind": "bind_ro", "bind_ro": "bind", "ro": "rw", "rw": "ro"}
+
+LOCALE_VARIABLES = (
+    "LANG", "LANGUAGE", "LOCPATH", "LOCALE_ARCHIVE", "LC_ALL", "LC_ADDRESS", "LC_COLLATE", "LC_CTYPE",
+    "LC_IDENTIFICATION", "LC_MEASUREMENT", "LC_MESSAGES", "LC_MONETARY", "LC_NAME", "LC_NUMERIC", "LC_PAPER",
+    "LC_TELEPHONE", "LC_TIME",
+)  # fmt: skip
+
+# What the daemon needs of the caller's environment to find its toolchains, its git settings and its agents' folders.
 CALLER_VARIABLES = (
     "HOME", "PATH", "XDG_CONFIG_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM",
+    "GIT_CONFIG_NOSYSTEM", "GIT_CEILING_DIRECTORIES", "GIT_TEMPLATE_DIR", "GNUPGHOME",
+    "GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL", "EMAIL",
     "PYENV_ROOT", "PYENV_VERSION", "VIRTUAL_ENV", "PIP_CACHE_DIR",
     "UV_PYTHON_INSTALL_DIR", "UV_TOOL_DIR", "UV_CACHE_DIR", "NVM_DIR", "npm_config_cache", "MISE_DATA_DIR",
     "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "CARGO_HOME", "GOROOT", "GOPATH", "GOMODCACHE", "GOCACHE",
     "CONDA_ROOT", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "MAMBA_ROOT_PREFIX",
+    "PYTHONUSERBASE", "POETRY_CACHE_DIR", "MAVEN_USER_HOME", "GRADLE_USER_HOME", "COURSIER_CACHE", "PNPM_HOME",
+    "COREPACK_HOME", "BUN_INSTALL_CACHE_DIR", "DENO_DIR", "electron_config_cache", "NUGET_PACKAGES",
+    "COMPOSER_CACHE_DIR", "BAZELISK_HOME", "PLAYWRIGHT_BROWSERS_PATH", "PUPPETEER_CACHE_DIR", "CYPRESS_CACHE_FOLDER",
+    "SE_CACHE_PATH", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME",
+    "JAVA_HOME", "MAVEN_HOME", "GRADLE_HOME", "CUDA_HOME", "DOTNET_ROOT", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH",
+    "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH", "PKG_CONFIG_PATH", "CMAKE_PREFIX_PATH", "PYTHONPATH", "NODE_PATH",
+    "PERL5LIB",
+    "XDG_STATE_HOME", "CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME", "OPENCODE_CONFIG_DIR", "OPENCODE_CONFIG",
+    "TERMINFO", "TERMINFO_DIRS", "TZ", "TZDIR", *LOCALE_VARIABLES,
 )  # fmt: skip
+
+# A client may add this one. Each line is a file that a program on the host obeys, so that edits to it are held back:
+# an absolute path, or a name that counts at any depth.
+OBEYED_VARIABLE = "AGENTCELL_OBEYED"
 
 # What a gate needs of it, to reach the network as the caller does.
 PROXY_VARIABLES = ("https_proxy", "HTTPS_PROXY", "http_proxy", "HTTP_PROXY", "no_proxy", "NO_PROXY")
@@ -58,5 +81,5 @@ def split_mount(text: str) -> tuple[str, str | None]:
     for end in [len(text), *reversed(colons)] if colons else ():
         if end and "\0" not in text and os.path.lexists(os.path.expanduser(text[:end])):
             return text[:end], None if end == len(text) else text[end + 1 :]
-    source, separator, rest = text.rpartition(":/")
-    return (source, "/" + rest) if separator else (text, None)
+    at = max(text.rfind(":/"), text.rfind(":~/"))
+    return (text[:at], text[at + 1 :]) if at >= 0 else (text, None)

@@ -16,6 +16,7 @@ LOCATION_VARIABLES = (
     "LD_LIBRARY_PATH",
     "AGENTCELL_LSM_SOCKET",
 )
+AGENTS = "agents"  # in the settings folder, their profiles. In the state folder, the one part that a cell can be given.
 HELPER_SOCKET = "/run/agentcell/lsm.sock"
 
 
@@ -25,6 +26,16 @@ def config_folder() -> str:
 
 def state_folder() -> str:
     return _xdg("XDG_STATE_HOME", "~/.local/state")
+
+
+def changes_folder() -> str:
+    return os.path.join(os.path.realpath(state_folder()), "changes")
+
+
+def is_agent_state(real_path: str) -> bool:
+    """Whether this is in the home that an agent keeps for a project. Only cells use it, so nothing is held back."""
+    _, found, rest = real_path.partition(f"/agentcell/{AGENTS}/")
+    return bool(found) and rest.split("/")[2:3] == ["home"]
 
 
 def _xdg(variable: str, default: str) -> str:

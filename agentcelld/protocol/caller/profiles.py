@@ -4,6 +4,7 @@ import os
 import tomllib
 from typing import Any
 
+from agentcelld.protocol.caller import secret_sources
 from agentcelld.protocol.caller.key_table import CHOICES, KEYS
 from agentcelld.protocol.caller.keys import check_key, is_plural, parse_size
 from agentcelld.protocol.caller.places import config_folder
@@ -33,7 +34,7 @@ def load_profile(name: object, read: list[str], chain: tuple[str, ...] = ()) -> 
     if len(read) >= _MOST_FILES:
         raise InvalidPolicy(f"a policy can be read from {_MOST_FILES} profiles", "Join some of them.")
     read.append(path)
-    given = _parse(path)
+    given = parse_profile(path)
     policy: dict[str, Any] = {}
     key = "extends"
     try:
@@ -41,10 +42,12 @@ def load_profile(name: object, read: list[str], chain: tuple[str, ...] = ()) -> 
         for parent in parents if isinstance(parents, list) else [parents]:
             policy = merge(policy, load_profile(parent, read, (*chain, path)))
         for key, value in given.items():
-            _check_form(key, value)
+            check_form(key, value)
         own = resolve_values(given)
         for key, value in own.items():
             _check_resolved(key, value)
+            if key in secret_sources.FORMS:
+                own[key] = [secret_sources.parse_source(key, entry, (*chain, path)) for entry in value]
     except Error as error:
         place = f"{path}, `extends`" if key == "extends" else path
         raise type(error)(f"{place}: {error.message}", error.remedy) from None
@@ -73,7 +76,7 @@ def profile_names() -> list[str]:
     return [file.removesuffix(".toml") for file in files if file.endswith(".toml")]
 
 
-def _parse(path: str) -> dict[str, Any]:
+def parse_profile(path: str) -> dict[str, Any]:
     text = read_text(path)
     try:
         try:
@@ -104,7 +107,7 @@ def _flaw_in(value: object, depth: int = 0) -> str | None:
     return None if isinstance(value, str) else "has a date or a time, which needs quotes"
 
 
-def _check_form(key: str, value: object) -> None:
+def check_form(key: str, value: object) -> None:
     check_key(key)
     if key == "profile":
         raise InvalidPolicy("a profile cannot have the key `profile`", "Use `extends`.")
@@ -128,7 +131,7 @@ def _check_form(key: str, value: object) -> None:
 
 
 def _check_resolved(key: str, value: Any) -> None:
-    if KEYS[key][0].startswith(("path", "mount")) and key != "audit_file":
+    if KEYS[key][0].startswith(("path", "mount")) and key not in ("audit_file", "home"):
         for one in value if is_plural(key) else [value]:
             if not os.path.exists(path := one["src"] if isinstance(one, dict) else one):
                 raise InvalidPolicy(f"`{key}`: {path} does not exist", "Check the path, or create it first.")

@@ -6,7 +6,7 @@ import os
 import sys
 
 from agentcelld.protocol.caller.key_table import KEYS
-from agentcelld.protocol.caller.keys import check_key, is_plural, split_mount
+from agentcelld.protocol.caller.keys import OPPOSITES, check_key, is_plural, split_mount
 from agentcelld.protocol.errors import InvalidPolicy, InvalidRequest
 
 TYPE_CHECKING = False
@@ -18,7 +18,10 @@ _ASCII_LOCALE = sys.getfilesystemencoding() == "ascii"
 
 
 def merge(base: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
-    """Lists and variables add up, and any other value replaces."""
+    """Lists and variables add up, and any other value replaces. So does a grant that differs only in being writable."""
+    for key, opposite in OPPOSITES.items():
+        if key in base and opposite in more:
+            base = base | {key: [grant for grant in base[key] if grant not in more[opposite]]}
     merged = base | more
     for key in base.keys() & more.keys():
         if is_plural(key):
@@ -44,9 +47,12 @@ def resolve_values(given: Mapping[str, object]) -> dict[str, Any]:
         else:
             policy[key] = _resolve_one(key, form, value)
     if paths := policy.get("env_file"):
-        from agentcelld.protocol.caller.envfile import read_env_file
+        from agentcelld.protocol.caller.envfile import EnvFile
 
-        from_files = {name: text for path in paths for name, text in read_env_file(path).items()}
+        from_files: dict[str, str] = {}
+        policy["env_file"] = files = list(map(EnvFile, paths))
+        for file in files:
+            from_files |= file.read(from_files, policy.get("env", {}))
         policy["env"] = variables(from_files) | policy.get("env", {})
     return policy
 

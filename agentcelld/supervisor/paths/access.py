@@ -58,6 +58,8 @@ class AccessChecker:
         if not place.path:
             return PLAIN
         self.hidden.check_change(place, if_hidden)
+        if place.is_read_only:  # The kernel would not see that, if the change went to a private copy.
+            raise fail(errno.EXDEV if if_hidden == errno.EXDEV else errno.EROFS)
         if (rule := self.held_back.rule(place.path)).kind == "refused":
             raise fail(errno.EACCES)
         return rule
@@ -86,6 +88,8 @@ class AccessChecker:
         return rule
 
     def for_removal(self, place: ResolvedPath) -> Rule:
+        if place.is_mount_point:
+            raise fail(errno.EBUSY)
         if not place.path or place.name in (".", ".."):
             return PLAIN
         rule = self.for_change(place, errno.EBUSY)

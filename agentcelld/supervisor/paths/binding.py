@@ -8,6 +8,7 @@ import errno
 import os
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
@@ -23,7 +24,15 @@ _UNIX = socket.AF_UNIX.to_bytes(2, sys.byteorder)
 _LONGEST_ADDRESS, _LONGEST_PATH = 128, 108
 
 
-def bind(checker: AccessChecker, lookup: Lookup, call: Notification, fd: int, address: int, size: int) -> None:
+def bind(
+    checker: AccessChecker,
+    lookup: Lookup,
+    check: Callable[[ResolvedPath], None],
+    call: Notification,
+    fd: int,
+    address: int,
+    size: int,
+) -> None:
     if not 0 <= size <= _LONGEST_ADDRESS:
         raise fail(errno.EINVAL)
     whole = call.read(address, size)
@@ -37,7 +46,10 @@ def bind(checker: AccessChecker, lookup: Lookup, call: Notification, fd: int, ad
         with lookup.find_path(call, mount.AT_FDCWD, os.fsdecode(path)) as place:
             if place.found or place.slash:
                 raise fail(errno.EADDRINUSE if place.found else errno.ENOENT)
-            editing.make_node(checker, place, partial(_bind_at, call, own, path))
+            check(place)
+            # Among mounts of the caller's own, the way to a folder could change after it has been checked.
+            spelling = os.fsencode(place.name) if lookup.nests and not path.startswith(b"/") else path
+            editing.make_node(checker, place, partial(_bind_at, call, own, spelling))
     finally:
         os.close(own)
 

@@ -10,6 +10,7 @@ from functools import partial
 from agentcelld.common import protected
 from agentcelld.common.loop import Loop
 from agentcelld.kernel import landlock
+from agentcelld.kernel.files import RENAME_EXCHANGE
 from agentcelld.kernel.mount import AT_FDCWD
 from agentcelld.plan.spec import PathLayer
 from agentcelld.supervisor import metadata
@@ -18,14 +19,14 @@ from agentcelld.supervisor.paths import binding, editing, moving
 from agentcelld.supervisor.paths.access import AccessChecker
 from agentcelld.supervisor.paths.daemon_client import DaemonClient
 from agentcelld.supervisor.paths.hidden import RetryLater
-from agentcelld.supervisor.paths.lookup import Lookup, ResolvedPath, callers_rights, fail, open_callers_fd
+from agentcelld.supervisor.paths.lookup import Lookup, ResolvedPath, callers_rights, fail
 from agentcelld.supervisor.paths.opening import Opener, take_umask
+from agentcelld.supervisor.paths.own_rules import OwnRules
 from agentcelld.supervisor.tracing.tracees import Tracees
 
 _NO_FOLLOW, _REMOVE_FOLDER, _FOLLOW, _EMPTY_PATH = 0x100, 0x200, 0x400, 0x1000
 _CREATES = os.O_CREAT | os.O_WRONLY | os.O_TRUNC
 _RIGHTS_THE_KERNEL_CHECKS = landlock.EXECUTE | landlock.MAKE_BLOCK
-_BIND_TCP = 1
 _WRITE_BACK_EVERY = 0.02
 
 # Each call's method of `PathCalls`, and that method's arguments. A number is an index into the call's own arguments,
@@ -63,9 +64,12 @@ _FORMS: dict[str, tuple[str, tuple[int | tuple[int], ...]]] = {
 
 
 class PathCalls:
-    def __init__(self, loop: Loop, spec: PathLayer, tracees: Tracees) -> None:
+    def __init__(
+        self, loop: Loop, spec: PathLayer, tracees: Tracees, lookup: Lookup | None, own_rules: OwnRules
+    ) -> None:
+        self._own_rules = own_rules
         self.daemon = DaemonClient()
-        self._loop, self._lookup = loop, Lookup(spec.nests)
+        self._loop, self._lookup = loop, lookup or Lookup(spec.nests)
         self._checker, self._opener = AccessChecker(spec, self.daemon), Opener(loop, tracees)
         self._uses_fast_path = not spec.nests
 
@@ -130,6 +134,7 @@ class PathCalls:
         follow = not (flags & os.O_NOFOLLOW or is_exclusive) or call.string(path).endswith(b"/")
         try:
             with self._find(call, folder, path, follow) as place:
+                self._own_rules.check_open(call, place, flags)
                 editing.open_file(self._checker, self._opener, call, place, flags, mode & 0o7777)
         except FileExistsError:
             if is_exclusive or os.path.islink(place.path):
@@ -142,6 +147,7 @@ class PathCalls:
 
     def _mkdir(self, call: Notification, folder: int, path: int, mode: int) -> None:
         with self._find(call, folder, path) as place:
+            self._own_rules.check_new(call, stat.S_IFDIR, place)
             editing.make_folder(self._checker, place, mode & 0o7777, take_umask(call))
         call.answer(0)
 
@@ -151,17 +157,20 @@ class PathCalls:
 
         take_umask(call)
         with self._find(call, folder, path) as place:
+            self._own_rules.check_new(call, mode % 2**16, place)
             editing.make_node(self._checker, place, make)
         call.answer(0)
 
     def _bind(self, call: Notification, fd: int, address: int, size: int) -> None:
-        binding.bind(self._checker, self._lookup, call, signed(fd), address, signed(size))
+        check = partial(self._own_rules.check_new, call, stat.S_IFSOCK)
+        binding.bind(self._checker, self._lookup, check, call, signed(fd), address, signed(size))
         call.answer(0)
 
     def _symlink(self, call: Notification, text: int, folder: int, path: int) -> None:
         if not (target := call.string(text)):
             raise fail(errno.ENOENT)
         with self._find(call, folder, path) as place:
+            self._own_rules.check_new(call, stat.S_IFLNK, place)
             editing.make_link(self._checker, place, target)
         call.answer(0)
 
@@ -169,11 +178,16 @@ class PathCalls:
         if signed(flags) & ~_REMOVE_FOLDER:
             raise fail(errno.EINVAL)
         with self._find(call, folder, path) as place:
+            self._own_rules.check_removal(call, place)
             editing.remove(self._checker, place, is_folder=bool(signed(flags)))
         call.answer(0)
 
     def _rename(self, call: Notification, old_folder: int, old: int, new_folder: int, new: int, flags: int) -> None:
         with self._find(call, old_folder, old) as source, self._find(call, new_folder, new) as target:
+            for one, other in [(source, target)] + [(target, source)] * bool(flags & RENAME_EXCHANGE):
+                self._own_rules.check_move(call, one, other)
+            self._own_rules.check_removal(call, source)
+            self._own_rules.check_removal(call, target)
             moving.rename(self._checker, source, target, signed(flags))
         call.answer(0)
 
@@ -184,6 +198,7 @@ class PathCalls:
         with self._find(call, old_folder, old, follow, bool(flags & _EMPTY_PATH)) as source:
             source.check_found()
             with self._find(call, new_folder, new) as target:
+                self._own_rules.check_move(call, source, target)
                 moving.link(self._checker, source, target)
         call.answer(0)
 
@@ -196,7 +211,7 @@ class PathCalls:
     def _fchmod(self, call: Notification, fd: int, mode: int) -> None:
         if signed(fd) < 0:
             raise fail(errno.EBADF)
-        with ResolvedPath(open_callers_fd(call, signed(fd))) as place:
+        with self._lookup.find_path(call, fd, "", may_be_empty=True) as place:
             self._change_mode(call, place, mode)
 
     def _change_mode(self, call: Notification, place: ResolvedPath, mode: int) -> None:
@@ -212,7 +227,7 @@ class PathCalls:
         if (by_descriptor := call.name[0] == "f") and signed(file) < 0:
             raise fail(errno.EBADF)
         if by_descriptor:
-            place = ResolvedPath(open_callers_fd(call, signed(file)))
+            place = self._lookup.find_path(call, file, "", may_be_empty=True)
         else:
             place = self._find(call, AT_FDCWD, file, follow=call.name[0] != "l")
         with place, callers_rights(call, place.path):
@@ -226,6 +241,7 @@ class PathCalls:
             metadata.truncate(call, file.encode(), [size])
 
         with self._find(call, AT_FDCWD, path, follow=True) as place, callers_rights(call, place.path):
+            self._own_rules.check_truncate(call, place)
             editing.change(self._checker, place, truncate, of_content=True)
         call.answer(0)
 
@@ -245,5 +261,5 @@ class PathCalls:
         they do.
         """
         binds = attributes and not int.from_bytes(call.read(attributes, 8), "little") & ~_RIGHTS_THE_KERNEL_CHECKS
-        binds = binds and not (size > 8 and call.read(attributes + 8, 1)[0] & _BIND_TCP)
+        binds = binds and not (size > 8 and call.read(attributes + 8, 1)[0] & landlock.BIND_TCP)
         call.answer(None if binds else errno.EOPNOTSUPP)

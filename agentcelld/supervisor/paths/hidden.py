@@ -118,15 +118,19 @@ class HiddenPaths:
         """Return a descriptor to use in place of a hidden file, or None if a mask is there, which is safe to open.
 
         git must not take a stand-in for the real file, so it is given the content that it has staged itself. That
-        content is in the history, which the policy has left readable. Every other open fails with EACCES.
+        content is in the history, which the policy has left readable. Every other open fails with EACCES. Nor may
+        git store a mask that shows other text, so it can open that only if the text is what it has staged.
         """
         found = place.found
         if not found or flags & (os.O_ACCMODE | os.O_TRUNC):
             raise fail(errno.EACCES)
         is_stand_in = not found.st_mtime_ns and os.fstatvfs(place.file).f_flag & os.ST_RDONLY
-        if found.st_dev == self._own_device or (is_stand_in and stat.S_ISDIR(found.st_mode)):
+        is_mask = found.st_dev == self._own_device
+        if stat.S_ISDIR(found.st_mode) and (is_mask or is_stand_in):
             return None
-        if not is_stand_in or call.program != "git":
+        if is_mask and not (found.st_mode & stat.S_IRUSR and call.program == "git"):
+            return None
+        if not (is_mask or is_stand_in) or call.program != "git":
             raise fail(errno.EACCES)
         staged = self._daemon.ask_for_file(ReadStaged(os.fsencode(place.path)))
         if os.fstat(staged).st_size != found.st_size:  # git reads as much as the stand-in holds.

@@ -9,14 +9,13 @@ import errno
 import os
 import stat
 from _thread import get_native_id
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 
 from agentcelld.common.paths import normalise, within
 from agentcelld.kernel import mount, process
-from agentcelld.kernel.fds import pidfd_open
-from agentcelld.kernel.libc import syscall
+from agentcelld.kernel.fds import pidfd_getfd
 from agentcelld.kernel.mount import AT_FDCWD
 from agentcelld.kernel.procfs import pid_in_cell, status_field
 from agentcelld.plan.spec import PLACEHOLDER
@@ -68,11 +67,18 @@ class ResolvedPath:
     descriptors.
     """
 
+    # These are set only in a cell with `nested`, where the caller's mounts may differ from the cell's.
+    is_read_only = is_mount_point = False
+    open: Callable[[int], int] | None = None  # opens it with these flags, if the monitor itself must not
+
     def __init__(self, fd: int, name: str = "", slash: bool = False, path: str | None = None) -> None:
         self.folder, self.name, self.slash = fd, name, slash
         self._file = -1 if name else os.dup(fd)
         if path is None and (path := path_of(fd)) and name:
             path = normalise(f"{path}/{name}")
+        self.set_path(path)
+
+    def set_path(self, path: str | None) -> None:
         self.path = path if path and len(os.fsencode(path)) <= _LONGEST_PATH else ""
 
     @classmethod
@@ -149,20 +155,13 @@ def open_callers_fd(call: Notification, fd: int) -> int:
 
 def dup_callers_fd(call: Notification, fd: int) -> int:
     """Duplicate one of the caller's descriptors into the monitor."""
-    pidfd = pidfd_open(call.pid)
-    try:
-        return syscall("pidfd_getfd", pidfd, fd)
-    finally:
-        os.close(pidfd)
+    return pidfd_getfd(call.pid, fd)
 
 
 def _has_confined_itself(call: Notification) -> bool:
-    """Whether the caller has a seccomp filter beyond the monitor's and the notify filter.
-
-    The filter of `deny_syscall` counts too, which errs on the safe side.
-    """
+    """Whether the caller has a seccomp filter beyond those that every command has."""
     own, callers = (int(status_field(pid, b"Seccomp_filters") or 0) for pid in (get_native_id(), call.thread))
-    return callers > own + 1
+    return callers > own + call.listener.filters
 
 
 @contextmanager
@@ -194,7 +193,7 @@ class Lookup:
     """Resolves paths for trapped calls. With `nests`, a command may have a root or a mount namespace of its own."""
 
     def __init__(self, nests: bool) -> None:
-        self._nests = nests
+        self.nests = nests
         self._proc = os.stat("/proc")
 
     def find(
@@ -211,7 +210,7 @@ class Lookup:
         if not path:
             return ResolvedPath(here)
         parent, _, name = path.rpartition("/")
-        if parent and name and not self._nests:  # With no link on the way, the kernel finds the same folder.
+        if parent and name and not self.nests:  # With no link on the way, the kernel finds the same folder.
             with suppress(OSError):
                 beyond = mount.open_path(parent + "/", here)
                 os.close(here)
@@ -219,7 +218,7 @@ class Lookup:
         return self._walk(call, here, path, follow)
 
     def _root(self, call: Notification) -> int:
-        return os.open(f"{call.thread}/root" if self._nests else "/", os.O_PATH)
+        return os.open(f"{call.thread}/root" if self.nests else "/", os.O_PATH)
 
     def _walk(self, call: Notification, here: int, path: str, follow: bool) -> ResolvedPath:
         """Resolve `path` name by name from the folder `here`, which this closes."""
@@ -227,19 +226,18 @@ class Lookup:
         try:
             while True:
                 name = pending.pop()
-                if name == ".." and self._nests and _is_root(call, here):
+                if name == ".." and self.nests and _is_root(call, here):
                     name = "."
                 if not pending and not follow:
                     return ResolvedPath(os.dup(here), name, slash)
-                folder = os.fstat(here)
-                in_proc, in_proc_top = folder.st_dev == self._proc.st_dev, os.path.samestat(folder, self._proc)
+                in_proc, in_proc_top = self._place_in_proc(here)
                 if in_proc and not in_proc_top and (beyond := self._through_proc(call, here, name)) is not None:
                     os.close(here)
                     here = beyond
                     if not pending:
                         return ResolvedPath(os.dup(here), slash=slash)
                     continue
-                target = _own_folder(call, name) if in_proc_top else None
+                target = self._own_folder(call, here, name) if in_proc_top else None
                 if (target := target or _link_at(here, name)) is None:
                     if not pending:
                         return ResolvedPath(os.dup(here), name, slash)
@@ -254,6 +252,17 @@ class Lookup:
                 here = beyond
         finally:
             os.close(here)
+
+    def _place_in_proc(self, here: int) -> tuple[bool, bool]:
+        """Whether a folder is in /proc, and whether it is /proc itself."""
+        folder = os.fstat(here)
+        return folder.st_dev == self._proc.st_dev, os.path.samestat(folder, self._proc)
+
+    def _own_folder(self, call: Notification, top: int, name: str) -> str | None:
+        """Return what /proc/self or /proc/thread-self points to for the caller, or None for any other name."""
+        if name not in ("self", "thread-self"):
+            return None
+        return f"{call.pid_in_cell}" + (f"/task/{pid_in_cell(call.thread)}" if name != "self" else "")
 
     def _through_proc(self, call: Notification, here: int, name: str) -> int | None:
         """Have the kernel follow a magic link in /proc/PID, whose text may not be a path.
@@ -285,12 +294,7 @@ def _link_at(folder: int, name: str) -> str | None:
     return None if target.startswith(PLACEHOLDER) else target
 
 
-def _own_folder(call: Notification, name: str) -> str | None:
-    """Return what /proc/self or /proc/thread-self points to for the caller, or None for any other name."""
-    if name not in ("self", "thread-self"):
-        return None
-    return f"{call.pid_in_cell}" + (f"/task/{pid_in_cell(call.thread)}" if name != "self" else "")
-
-
 def _is_root(call: Notification, folder: int) -> bool:
-    return os.path.samestat(os.fstat(folder), os.stat(f"{call.thread}/root"))
+    """One folder can be mounted in several places, of which only one is the root."""
+    root = f"{call.thread}/root"
+    return os.path.samestat(os.fstat(folder), os.stat(root)) and os.readlink(f"self/fd/{folder}") == os.readlink(root)

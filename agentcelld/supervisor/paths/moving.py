@@ -74,7 +74,7 @@ def _is_safe_index(checker: AccessChecker, lock: ResolvedPath, target: ResolvedP
 def _rules_for_move(checker: AccessChecker, source: ResolvedPath, target: ResolvedPath) -> tuple[Rule, Rule]:
     checker.check_path_is_known(source)
     old = checker.for_removal(source)
-    if checker.rules.is_pinned(target.path):
+    if checker.rules.is_pinned(target.path) or target.is_mount_point:
         raise fail(errno.EBUSY)
     if source.is_link:
         return old, checker.for_link(target, if_hidden=errno.EBUSY)
@@ -208,10 +208,11 @@ def _check_folder_move(checker: AccessChecker, old: str, new: str) -> None:
         return  # Between grants, the kernel refuses it.
     if (
         after.held
+        or any(map(rules.concerns_agents, (old, new)))
         or not _is_safe_for_git(checker, old, before, after)
         or any(lstat_or_none(f"{old}/{path}") for path, is_held in rules.named_below(old) if is_held)
         or any(_is_there(f"{old}/{path}", is_held) for path, is_held in rules.named_below(new))
-        or _moves_settings(old, before, after)
+        or _moves_settings(old, before, after, rules.file_names)
     ):
         raise fail(errno.EXDEV)
 
@@ -231,7 +232,7 @@ def _is_safe_for_git(checker: AccessChecker, old: str, before: FolderContext, af
     return is_whole and checker.git.is_harmless_anywhere(old)
 
 
-def _moves_settings(old: str, before: FolderContext, after: FolderContext) -> bool:
+def _moves_settings(old: str, before: FolderContext, after: FolderContext, files: list[str]) -> bool:
     """Whether the move would put files at protected names.
 
     Within a work tree, only a folder name such as `.config` makes a difference to what is below it.
@@ -240,17 +241,19 @@ def _moves_settings(old: str, before: FolderContext, after: FolderContext) -> bo
         return False
     if before.protects_settings:
         prefixes = [context.names for context in (before, after) if protected.protected_link(context.names)]
-        return any(_has_settings(old, names) for names in prefixes)
-    return _has_settings(old, after.names)
+        return any(_has_settings(old, names, []) for names in prefixes)
+    return _has_settings(old, after.names, files)
 
 
-def _has_settings(top: str, top_names: tuple[str, ...]) -> bool:
+def _has_settings(top: str, top_names: tuple[str, ...], files: list[str]) -> bool:
     pending = [(top, top_names)]
     for folder, names in pending:
         with os.scandir(folder) as listing:
             for entry in listing:
                 inner = (*names, entry.name)[-protected.MOST_COMPONENTS :]
                 if protected.protected_top(inner) or (entry.is_symlink() and protected.protected_link(inner)):
+                    return True
+                if entry.name.lower() in files and not entry.is_dir(follow_symlinks=False):
                     return True
                 if entry.is_dir(follow_symlinks=False) and entry.name not in (*protected.DEPENDENCIES, ".git"):
                     pending.append((entry.path, inner))

@@ -12,13 +12,14 @@ from collections.abc import Iterable
 from agentcelld.kernel.libc import MACHINE
 from agentcelld.kernel.seccomp import NOTIFICATION
 
-FILES, LINKS, UNGUARDED, HIDING, ONLY_DATA, OBJECTS = (
+FILES, LINKS, UNGUARDED, HIDING, ONLY_DATA, OBJECTS, BESIDE_A_GRANT = (
     1,
     2,
     4,
     8,
     16,
     32,
+    64,
 )  # rights in a folder, as in native/paths/tables.h
 
 _library = ctypes.PyDLL(f"{os.path.dirname(__file__)}/objects/paths.{MACHINE}.so")

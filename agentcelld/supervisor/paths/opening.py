@@ -9,6 +9,7 @@ import os
 import select
 import stat
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from agentcelld.common.loop import Loop
@@ -16,7 +17,7 @@ from agentcelld.kernel import procfs
 from agentcelld.kernel.libc import syscall
 from agentcelld.supervisor.notification import Notification
 from agentcelld.supervisor.paths import native
-from agentcelld.supervisor.paths.lookup import ResolvedPath, callers_rights, fail
+from agentcelld.supervisor.paths.lookup import ResolvedPath, callers_rights, fail, open_callers_fd
 from agentcelld.supervisor.tracing.tracees import Tracees
 
 _CONTROLLING_TERMINAL = os.makedev(5, 0)
@@ -71,8 +72,10 @@ class Opener:
         if place.is_link:
             raise fail(errno.ENOTDIR if flags & os.O_DIRECTORY else errno.ELOOP)
         flags &= ~(os.O_NOFOLLOW | os.O_EXCL * bool(flags & os.O_CREAT))
+        if place.open:
+            return answer_with_fd(call, place.open(flags | os.O_NONBLOCK), flags)
         if stat.S_ISCHR(found.st_mode) and found.st_rdev == _CONTROLLING_TERMINAL:
-            return answer_with_fd(call, os.open(_terminal_of(call), flags | os.O_NOCTTY | os.O_NONBLOCK), flags)
+            return answer_with_fd(call, _open_terminal(call, flags | os.O_NOCTTY | os.O_NONBLOCK), flags)
         if stat.S_ISCHR(found.st_mode) and place.path.startswith("/dev/pts/") and _takes_terminal(call, place, flags):
             number = _install_fd(call, os.open(place.proc_path, flags | os.O_NOCTTY | os.O_NONBLOCK), flags)
             return self._tracees.answer_and_call(call, number, "ioctl", number, _TIOCSCTTY, 0)
@@ -132,10 +135,15 @@ def _takes_terminal(call: Notification, place: ResolvedPath, flags: int) -> bool
     return is_asking and not _status(call, _TERMINAL) and _status(call, _SESSION) == call.pid
 
 
-def _terminal_of(call: Notification) -> str:
+def _open_terminal(call: Notification, flags: int) -> int:
+    """A nested sandbox numbers its own ptys from 0 too, so the one among the caller's streams comes first."""
     if not (device := _status(call, _TERMINAL)):
         raise fail(errno.ENXIO)
-    return f"/dev/pts/{os.minor(device)}"
+    for stream in (0, 1, 2):
+        with suppress(OSError), ResolvedPath(open_callers_fd(call, stream)) as place:
+            if stat.S_ISCHR((found := place.check_found()).st_mode) and found.st_rdev == device:
+                return os.open(place.proc_path, flags)
+    return os.open(f"/dev/pts/{os.minor(device)}", flags)
 
 
 def _has_had_a_writer(fifo: int) -> bool:

@@ -6,7 +6,8 @@ grant down, and is cached. git recognises a repository by what a folder contains
 exist, and the cache is dropped when those change.
 
 git's settings can protect further paths, such as the folder of `core.hooksPath`, and the daemon reports those. The
-folders that lead to such a path are its *route*: a link put there would redirect it.
+folders that lead to such a path are its *route*: a link put there would redirect it. The daemon also reports
+where the user's agents keep their settings, and there everything but known data is protected.
 """
 
 import os
@@ -15,6 +16,7 @@ from collections import ChainMap
 from typing import Any, Literal, NamedTuple
 
 from agentcelld.common import protected
+from agentcelld.common.agent_folders import AgentFolders, Verdict
 from agentcelld.common.paths import parents, rebase, way_down, within
 from agentcelld.git import roles
 from agentcelld.plan.spec import PathLayer, Root
@@ -62,6 +64,7 @@ class FolderContext(NamedTuple):
     bare: bool = False  # the git folder was recognised by its content, and may be an ordinary folder too
     linked: bool = False  # the git folder is a linked worktree's
     held: Rule | None = None  # the rule of the held folder that it lies in
+    root: Root | None = None
 
     @property
     def protects_settings(self) -> bool:
@@ -90,6 +93,8 @@ class Rules:
         self._work_trees: set[str] = set()  # A cell that takes `.git` away gains nothing by it.
         self._held: dict[str, str] = {}  # from a path in lower case to the repository whose settings name it
         self._routes: dict[str, str] = {}  # the same, for the routes to those paths
+        self._agents = AgentFolders()
+        self.file_names: list[str] = []  # that this cell's caller has added to the protected ones
 
     def forget(self, settings_too: bool = False) -> None:
         """Drop the cached contexts, after folders have moved or become repositories, or git's settings changed."""
@@ -118,7 +123,27 @@ class Rules:
                 for path in map(str.lower, paths):
                     known[path] = repository if known.get(path, repository) == repository else ""
             native.watch(map(os.path.basename, held + routes))
+            if not repository:
+                self.file_names = reply.names
+                native.watch(reply.names)
+                self._set_agents(AgentFolders((os.fsdecode(path), kind) for path, kind in reply.agents))
         return reply
+
+    def _set_agents(self, agents: AgentFolders) -> None:
+        if agents.places != self._agents.places:
+            self._agents = agents
+            self.forget()
+            native.watch(name for path, _ in agents.places for name in path.split("/")[1:])
+
+    def _for_agents(self, root: Root | None, path: str) -> Verdict | None:
+        return self._agents.judge(rebase(path, root.dst, root.src)) if root and self._agents.places else None
+
+    def concerns_agents(self, path: str) -> bool:
+        """Whether this is in or above an agent's folder, where a link or a moved folder could bring settings."""
+        if not self._agents.places or not (root := self.context_of(path.rpartition("/")[0]).root):
+            return False
+        source = rebase(path, root.dst, root.src)
+        return bool(self._agents.judge(source)) or self._agents.is_above(source)
 
     def is_pinned(self, path: str) -> bool:
         """Whether this is the project's own git folder or `.git` file, which cannot be replaced."""
@@ -128,23 +153,31 @@ class Rules:
         if (root := self._roots.get(path)) is not None:
             return self._rule_of_root(root)
         folder, _, name = path.rpartition("/")
-        return self._rule_in(self.context_of(folder), path, name)
+        rule = self._rule_in(context := self.context_of(folder), path, name)
+        if rule == PLAIN and name.lower() in self.file_names and context.guarded and context.protects_settings:
+            return Rule("held", path)  # What lies in a folder of that name, such as a venv, is not obeyed.
+        return rule
 
     def _rule_of_root(self, root: Root) -> Rule:
         if not root.guarded:
             return PLAIN
         self.fetch_protected()
+        # A folder's entries are held one by one, since a mount on the grant itself would hide its Landlock rule.
+        if not root.folder and self._for_agents(root, root.dst) == "protected":
+            return Rule("held", root.dst)
         rule = self._rule_in_git(self._context_of_root(root), root.git, root.dst) if root.git else None
         if any(path.lower() in self._held for path in (root.dst, *parents(root.dst))) and rule in (None, DATA):
             return Rule("held", root.dst)
         return rule._replace(top=root.dst) if rule and rule.top else rule or PLAIN
 
     def _context_of_root(self, root: Root) -> FolderContext:
-        return FolderContext(root.guarded, root.settings, False, (), root.dst, root.git, linked=root.linked)
+        return FolderContext(root.guarded, root.settings, False, (), root.dst, root.git, linked=root.linked, root=root)
 
     def _rule_in(self, context: FolderContext, path: str, name: str) -> Rule:
         if context.held or not context.guarded:
             return context.held or PLAIN
+        if (verdict := self._for_agents(context.root, path)) == "protected":
+            return Rule("held", path)
         rule = self._rule_in_git(context, (*context.git, name), path) if context.git is not None else None
         if rule not in (None, DATA):
             return rule or PLAIN
@@ -152,11 +185,9 @@ class Rules:
             return Rule("checked", path, disposable=True)
         if path.lower() in self._held:
             return Rule("held", path)
-        if (
-            (rule is None or context.bare)
-            and context.protects_settings
-            and protected.protected_top((*context.names, name))
-        ):
+        # In a home that is a work tree, a name such as `.claude` must not hold back the data below it.
+        names = (*context.names, name) if not verdict else (name,) if verdict == "data" else ()
+        if (rule is None or context.bare) and context.protects_settings and protected.protected_top(names):
             return Rule("held", path)
         return rule or PLAIN
 
@@ -240,9 +271,8 @@ class Rules:
         """Whether a link here would lead a protected path elsewhere."""
         folder, _, name = path.rpartition("/")
         context = self.context_of(folder)
-        return path.lower() in self._routes or (
-            context.protects_settings and bool(protected.protected_link((*context.names, name)))
-        )
+        by_name = context.protects_settings and protected.protected_link((*context.names, name))
+        return bool(by_name) or path.lower() in self._routes or self.concerns_agents(path)
 
     def named_below(self, folder: str) -> list[tuple[str, bool]]:
         """List the paths in a folder that the settings of a repository outside it protect.
@@ -260,14 +290,15 @@ class Rules:
     def admit(self, folder: str, more: int) -> None:
         """Let the fast path serve ordinary names in the folder, if its context allows. `more` are extra flags."""
         context = self.context_of(folder)
-        if context.held or not folder or within(folder, "/proc"):
+        if context.held or not folder or within(folder, "/proc") or self._for_agents(context.root, folder):
             return
         if any(os.path.dirname(root.dst) == folder and not root.folder for root in self._roots.values()):
             return
         if context.git is None:
-            native.admit(
-                folder, native.FILES | native.LINKS | more | native.UNGUARDED * (not context.guarded and not more)
-            )
+            if not (context.guarded or more):
+                is_beside = any(os.path.dirname(root) == folder for root in self._roots)
+                more = native.UNGUARDED | native.BESIDE_A_GRANT * is_beside
+            native.admit(folder, native.FILES | native.LINKS | more)
         elif context.git and context.git[0] in roles.DATA_FOLDERS:
             native.admit(folder, native.FILES | more | native.OBJECTS * (context.git == ("objects",)))
         elif not context.git and (not context.linked or folder in self._pinned):

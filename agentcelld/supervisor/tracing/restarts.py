@@ -18,7 +18,7 @@ from contextlib import suppress
 
 from agentcelld.common.loop import Loop
 from agentcelld.kernel import bpf, procfs, ptrace
-from agentcelld.kernel.libc import MACHINE, syscall
+from agentcelld.kernel.libc import syscall
 from agentcelld.kernel.procfs import status_field
 from agentcelld.kernel.registers import ERESTARTSYS, inspect_stop
 from agentcelld.supervisor.notification import Notification
@@ -58,7 +58,7 @@ class SignalDeferrer:
         """Deliver or defer the signal of a signal-delivery stop, and resume the thread."""
         stop = inspect_stop(thread, registers)
         is_due = self._restore_siginfo(thread, signal) or thread in self._blocked
-        is_trapped = thread not in self._blocked and stop.call is not None and self._traps(*stop.call)
+        is_trapped = thread not in self._blocked and stop.call is not None and self._traps(stop.call)
         self._blocked.discard(thread)
         is_starved = not is_due and stop.place and stop.place == self._last.get(thread)
         if (is_trapped or is_starved) and _is_deferrable(thread, signal):
@@ -73,7 +73,7 @@ class SignalDeferrer:
         Only one with a deferred signal stops there.
         """
         call, deferred = ptrace.entered_call(thread), self._deferred.get(thread)
-        if deferred and call and self._traps(*call):
+        if deferred and call and self._traps(call):
             deferred.is_in_call, deferred.polls = True, 0
             return ptrace.resume_until_syscall(thread)
         self.end_deferral(thread)
@@ -91,8 +91,11 @@ class SignalDeferrer:
     def is_deferring(self, thread: int) -> bool:
         return thread in self._deferred
 
-    def interrupt_if_due(self, call: Notification) -> bool:
-        """Interrupt a call that the supervisor keeps waiting if it has a signal due, as the kernel would."""
+    def interrupt_if_due(self, call: Notification, done: int = 0) -> bool:
+        """Interrupt a call that the supervisor keeps waiting if it has a signal due, as the kernel would.
+
+        One that has `done` a part of its work returns that count.
+        """
         blocked, own, shared = (int(status_field(call.thread, name) or b"0", 16) for name in _SIGNAL_SETS)
         # One for the whole process may be another thread's to take, and the kernel prefers the first.
         pending = own | shared * (call.thread == call.pid)
@@ -100,7 +103,7 @@ class SignalDeferrer:
             return False
         if status_field(call.thread, b"TracerPid") == b"%d" % get_native_id():
             self._blocked.add(call.thread)
-        call.answer(ERESTARTSYS)
+        call.answer(0 if done else ERESTARTSYS, done)
         return True
 
     def forget(self, thread: int) -> None:
@@ -108,8 +111,13 @@ class SignalDeferrer:
             table.pop(thread, None)
         self._blocked.discard(thread)
 
-    def _traps(self, number: int, arguments: tuple[int, ...]) -> bool:
-        return 0 <= number < 2**31 and bpf.evaluate(self.notify, MACHINE, number, arguments) == bpf.NOTIFY
+    def on_interrupted(self, thread: int, call: ptrace.Call) -> None:
+        """Let the next signal interrupt a `socketcall` that stands for this call, unless this one is trapped too."""
+        if not self._traps(call):
+            self._blocked.add(thread)
+
+    def _traps(self, call: ptrace.Call) -> bool:
+        return bool(self.notify) and 0 <= call.number < 2**31 and bpf.evaluate(self.notify, *call) == bpf.NOTIFY
 
     def _defer(self, thread: int, signal: int, is_restarting: bool) -> None:
         """Keep the signal here for later. If it were put back in the process's queue, another thread could take it."""

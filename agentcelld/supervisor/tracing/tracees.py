@@ -6,7 +6,6 @@ cannot be traced runs on, and its trapped calls can give EINTR.
 """
 
 import os
-import struct
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,11 +18,11 @@ from agentcelld.kernel.registers import ERESTARTNOINTR, inspect_stop
 from agentcelld.supervisor.notification import Handler, Notification, signed
 from agentcelld.supervisor.tracing import injection
 from agentcelld.supervisor.tracing.restarts import SignalDeferrer
+from agentcelld.supervisor.tracing.socketcalls import Socketcalls
 from agentcelld.supervisor.tracing.writes import ShortWrites
 
 # A child of `vfork` is left out. It shares its parent's memory, so programs keep their handlers from running in it.
 _OPTIONS = ptrace.TRACESYSGOOD | ptrace.TRACEFORK | ptrace.TRACECLONE | ptrace.TRACEEXEC
-_SIGACTION = struct.Struct("QQ")  # the handler and the flags
 _SIG_IGN, _SA_RESTART = 1, 0x10000000
 _SIGINT, _SIGILL, _SIGTRAP, _SIGTERM = 2, 4, 5, 15
 # Besides those, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGSYS, and the two that glibc keeps for itself.
@@ -41,7 +40,7 @@ class Tracees:
         self._detaching: dict[
             int, list[Callable[[], None]]
         ] = {}  # to detach at their next stop, and what waits for that
-        self._writes = ShortWrites()
+        self._writes, self._socketcalls = ShortWrites(), Socketcalls(restarts.on_interrupted)
         self._on_sigint: dict[int, int] = {}  # the handler that a traced thread installed for it
         self._crash_handlers: deque[tuple[int, int]] = deque(maxlen=64)  # each with the thread that installed it
 
@@ -49,7 +48,7 @@ class Tracees:
         thread, signal = call.thread, signed(call.args[0])
         if thread not in self._threads or signal in (_SIGINT, _SIGILL):
             with suppress(OSError):
-                handler, flags = _SIGACTION.unpack(ptrace.read(thread, call.args[1], _SIGACTION.size))
+                handler, flags = _handler_and_flags(call)
                 if handler > _SIG_IGN and not flags & _SA_RESTART and call.is_waiting():
                     self._on_handler(thread, signal, handler)
         call.answer(None)
@@ -74,20 +73,38 @@ class Tracees:
 
     def answer_and_call(self, call: Notification, value: int, name: str, *arguments: int) -> None:
         """Answer a call, and have its thread make another before it goes on, if it can be traced."""
+
+        def script(make: injection.MakeCall) -> int:
+            make(name, *arguments)
+            return value
+
+        self.answer_by_calls(call, 0, script, value)
+
+    def answer_by_calls(
+        self, call: Notification, code: int, script: Callable[[injection.MakeCall], int], value: int = 0
+    ) -> None:
+        """Answer with the result of `script`, or with `code` and `value` if the thread cannot make its calls."""
         with suppress(OSError):
             self._seize_process(call.thread)
             if call.thread in self._threads and not self._restarts.is_deferring(call.thread):
-                return injection.call_after(call.thread, partial(call.answer, 0, value), name, *arguments)
-        return call.answer(0, value)
+                return injection.call_after(call, partial(call.answer, code, value), script)
+        return call.answer(code, value)
 
-    def interrupt_if_due(self, call: Notification) -> bool:
-        return self._restarts.interrupt_if_due(call)
+    def reissue_socketcall(self, call: Notification) -> None:
+        """Raises PermissionError if the thread cannot be traced. Unless it was already, it is only for this call."""
+        if call.thread not in self._threads and call.thread not in self._detaching:
+            ptrace.seize(call.thread, self._options)
+            self._release(call.thread)
+        self._socketcalls.restart(call)
 
-    def detach_for_debugger(self, call: Notification, then: Handler) -> None:
+    def interrupt_if_due(self, call: Notification, done: int = 0) -> bool:
+        return self._restarts.interrupt_if_due(call, done)
+
+    def detach_for_debugger(self, call: Notification, then: Handler, target: int = 0) -> None:
         """A thread has only one tracer, so the one that this `ptrace` call wants is detached first."""
         request = call.args[0]
         named = (thread for thread in self._threads if procfs.pid_in_cell(thread) == signed(call.args[1]))
-        target = call.thread if request == ptrace.TRACEME else next(named, 0)
+        target = call.thread if request == ptrace.TRACEME else target or next(named, 0)
         if request not in (ptrace.TRACEME, ptrace.ATTACH, ptrace.SEIZE) or target not in self._threads:
             return then(call)
         waiting = self._release(target)
@@ -121,6 +138,8 @@ class Tracees:
         if not os.WIFSTOPPED(status):
             return self._forget(thread)
         event, signal = status >> 16, os.WSTOPSIG(status)
+        if self._socketcalls.on_stop(thread, event, signal):
+            return None
         if thread in self._detaching or (was_checked and thread not in self._threads):
             return self._detach(thread, event, signal)
         if event:  # A new thread or fork is first heard of here.
@@ -180,9 +199,18 @@ class Tracees:
         self._threads.discard(thread)
         self._restarts.forget(thread)
         self._writes.forget(thread)
+        self._socketcalls.forget(thread)
         self._on_sigint.pop(thread, None)
         for proceed in list(self._detaching.pop(thread, ())):
             proceed()
+
+
+def _handler_and_flags(call: Notification) -> tuple[int, int]:
+    """The 32-bit ABIs have two older calls: `sigaction` has a mask between the two, and `signal` never restarts."""
+    if call.own_name == "signal":
+        return call.args[1], 0
+    words = call.words(call.args[1], 3)
+    return words[0], words[2 if call.own_name == "sigaction" else 1]
 
 
 def _threads_of(thread: int) -> set[int]:

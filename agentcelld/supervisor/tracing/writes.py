@@ -17,7 +17,7 @@ class ShortWrites:
 
     def continue_write(self, thread: int, signal: int, saved: tuple[int, ...]) -> bool:
         """At a signal-delivery stop, resume the thread to finish a short write. Returns whether there was one."""
-        if not (registers.is_short_write(saved) and _is_ignored(thread, signal)):
+        if not (registers.is_short_write(thread, saved) and _is_ignored(thread, signal)):
             return False
         self._unfinished[thread] = saved
         registers.write_rest(thread, saved)

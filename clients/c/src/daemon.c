@@ -42,7 +42,7 @@ static bool find_socket(const char *given, char path[PATH_MAX], struct failure *
 }
 
 /* An address holds 107 bytes, so a longer path is reached through its folder. */
-static bool dial(int fd, const char *path)
+bool ac_dial(int fd, const char *path)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     int folder = -1, outcome = -1, room = sizeof address.sun_path;
@@ -68,13 +68,21 @@ static bool open_link(struct link *link, const char *path, struct failure *failu
     static const char remedy[] = "Set AGENTCELL_SOCKET to a path of your own.";
     struct ucred owner;
     socklen_t size = sizeof owner;
-    if ((link->fd = ac_keep(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0))) < 0)
+    if ((link->fd = ac_keep(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0))) < 0)
         return ac_fail_system(failure, "make a socket");
-    if (!dial(link->fd, path) || getsockopt(link->fd, SOL_SOCKET, SO_PEERCRED, &owner, &size)) {
+    ac_watchdog_start(&link->watchdog, path);
+    bool connected;
+    while (!(connected = ac_dial(link->fd, path)) && errno == EAGAIN) { /* The queue of new clients is full. */
+        poll(NULL, 0, ac_watchdog_timeout(&link->watchdog));
+        if (!ac_watchdog_check(&link->watchdog, failure))
+            return false;
+    }
+    if (!connected || getsockopt(link->fd, SOL_SOCKET, SO_PEERCRED, &owner, &size)) {
         ac_close(&link->fd);
         return errno == ENOENT || errno == ECONNREFUSED ||
                ac_fail(failure, "denied", remedy, "cannot use the socket %s: %m", path);
     }
+    link->watchdog.pid = owner.pid;
     return owner.uid == geteuid() ||
            ac_fail(failure, "denied", remedy, "the daemon at %s belongs to uid %u, not to you", path, owner.uid);
 }
@@ -123,15 +131,15 @@ static bool handshake(struct link *link, const char *cell, struct failure *failu
     return sent;
 }
 
-/* `cell.attach` has to go alone. Behind `hello` the command follows at once, which saves a round trip: the daemon
- * answers `hello` before it starts anything, so without that answer the command is safe to send again. */
+/* The command follows the handshake's answer. Sent to a stopped daemon, the caller's pipes would stay open in its
+ * socket, and whoever reads them would wait for good. */
 static bool converse(struct link *link, const struct order *order, struct json *reply, struct failure *failure)
 {
-    if (!handshake(link, order->cell, failure))
+    if (!handshake(link, order->cell, failure) || !ac_link_await(link, reply, failure))
         return false;
-    if (order->cell)
-        return ac_link_await(link, reply, failure) && ac_link_send(link, order->line, order->fds, failure);
-    return ac_link_send(link, order->line, order->fds, failure) && ac_link_await(link, reply, failure);
+    if (order->cell) /* The peer is now a monitor, which the cell's own limits may hold up for any length of time. */
+        ac_watchdog_stop(&link->watchdog);
+    return ac_link_send(link, order->line, order->fds, failure);
 }
 
 bool ac_send_exec(struct link *link, const struct order *order, struct json *reply, struct failure *failure)

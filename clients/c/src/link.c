@@ -8,8 +8,6 @@
 
 #include "fd.h"
 
-enum { PATIENCE_MS = 60000 };
-
 static ssize_t send_some(int fd, const char *bytes, size_t length, const int *fds)
 {
     union {
@@ -30,11 +28,13 @@ static ssize_t send_some(int fd, const char *bytes, size_t length, const int *fd
     return sendmsg(fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-static bool await(struct pollfd interest, struct failure *failure)
+static bool await(struct link *link, struct pollfd interest, struct failure *failure)
 {
-    if (poll(&interest, 1, PATIENCE_MS))
-        return true;
-    return ac_fail(failure, "busy", "See whether it is stopped or overloaded.", "the daemon does not respond");
+    while (poll(&interest, 1, ac_watchdog_timeout(&link->watchdog)) < 1)
+        if (!ac_watchdog_check(&link->watchdog, failure))
+            return false;
+    ac_watchdog_reset(&link->watchdog);
+    return true;
 }
 
 bool ac_link_send(struct link *link, const char *line, const int *fds, struct failure *failure)
@@ -47,7 +47,7 @@ bool ac_link_send(struct link *link, const char *line, const int *fds, struct fa
             break; /* Reading will tell, perhaps with the peer's reason. */
         else if (!ac_try_again())
             return ac_fail_system(failure, "send the request");
-        else if (!await((struct pollfd){link->fd, POLLOUT, 0}, failure))
+        else if (!await(link, (struct pollfd){link->fd, POLLOUT, 0}, failure))
             return false;
     }
     return true;
@@ -147,13 +147,14 @@ enum progress ac_link_advance(struct link *link, struct json *result, struct fai
 bool ac_link_await(struct link *link, struct json *result, struct failure *failure)
 {
     enum progress progress = WAITING;
-    while (progress == WAITING && await(ac_link_interest(link), failure))
+    while (progress == WAITING && await(link, ac_link_interest(link), failure))
         progress = ac_link_advance(link, result, failure);
     return progress == ANSWERED;
 }
 
 void ac_link_close(struct link *link)
 {
+    ac_watchdog_stop(&link->watchdog);
     ac_close(&link->fd);
     free(link->inbox.data);
     *link = (struct link){.fd = -1};

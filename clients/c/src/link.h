@@ -5,6 +5,7 @@
 
 #include "error.h"
 #include "text.h"
+#include "watchdog.h"
 
 enum { MAX_LINE = 8 << 20, MAX_ID = 512 };
 
@@ -16,6 +17,7 @@ enum { MAX_LINE = 8 << 20, MAX_ID = 512 };
 struct link {
     int fd;
     bool ended;
+    struct watchdog watchdog;
     struct text inbox;
     size_t consumed, searched;
     char answer[MAX_ID + 128]; /* to a question, until the socket has room for it */

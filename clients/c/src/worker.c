@@ -36,14 +36,18 @@ static bool await_result(agentcell_process *process)
 {
     struct pollfd watched[WATCHED];
     struct json reply;
-    /* It may have been read along with the handshake. */
+    /* A refusal may have been read along with the handshake. */
     enum progress progress = ac_link_advance(&process->link, &reply, &process->failure);
     while (progress == WAITING) {
         watched[LINK] = ac_link_interest(&process->link);
-        if (relay(process, watched, -1) < 0)
+        if (relay(process, watched, ac_watchdog_timeout(&process->link.watchdog)) < 0)
             return false;
-        if (watched[LINK].revents)
+        if (watched[LINK].revents) {
+            ac_watchdog_reset(&process->link.watchdog);
             progress = ac_link_advance(&process->link, &reply, &process->failure);
+        } else if (!ac_watchdog_check(&process->link.watchdog, &process->failure)) {
+            return false;
+        }
     }
     return progress == ANSWERED && ac_read_result(&process->result, reply, process->attached, &process->failure);
 }

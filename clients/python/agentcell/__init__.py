@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         InvalidPolicy,
         InvalidRequest,
         NotFound,
+        Unresponsive,
         Unsupported,
     )
     from agentcelld.protocol.version import VERSION as __version__  # noqa: F401
@@ -66,6 +67,7 @@ __all__ = [
     "Process",
     "RefMove",
     "Result",
+    "Unresponsive",
     "Unsupported",
     "Verdict",
     "aio",

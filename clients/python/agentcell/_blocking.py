@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self, overload
 
@@ -14,7 +15,7 @@ from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, Env, OpenCell, Path
 from agentcell._sdk.changes import ChangesetInfo, Paths, RefMove
 from agentcell._sdk.pipeline import Stages, run_pipeline
 from agentcell._sdk.process import PIPE, Process, Stream
-from agentcell._sdk.results import Change, Changes, HeldBack, Job, Outcome, PipelineResult, Result
+from agentcell._sdk.results import Change, Changes, HeldBack, Job, Outcome, PipelineResult, Result, Unfetched
 
 _KILL_TIMEOUT = 3.0
 
@@ -23,23 +24,23 @@ _KILL_TIMEOUT = 3.0
 @overload
 def run(
     argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ..., cwd: Path | None = ...,
-    max_output: int | None = ..., text: Literal[False] = ..., **policy: object,
+    max_output: int | None = ..., text: Literal[False] = ..., pass_fds: Sequence[int] = ..., **policy: object,
 ) -> Result[bytes]: ...
 @overload
 def run(
     argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ..., cwd: Path | None = ...,
-    max_output: int | None = ..., text: Literal[True], **policy: object,
+    max_output: int | None = ..., text: Literal[True], pass_fds: Sequence[int] = ..., **policy: object,
 ) -> Result[str]: ...
 def run(
     argv: Argv, *, input: bytes | str | None = None, timeout: float | None = None, cwd: Path | None = None,
-    max_output: int | None = MAX_OUTPUT, text: bool = False, **policy: object,
+    max_output: int | None = MAX_OUTPUT, text: bool = False, pass_fds: Sequence[int] = (), **policy: object,
 ) -> Result[Any]:
     # fmt: on
     """Run a command in a fresh cell. Other keywords are policy keys, such as `workspace`, and `decide`.
 
     Of each stream, the first and last bytes are kept, `max_output` in all; None keeps everything.
     """
-    params = exec_params(argv, cwd, None, timeout)
+    params = exec_params(argv, cwd, None, timeout, pass_fds)
     resolved, decider = prepare(blocking, policy)
     params |= resolved
     if not decider and (result := fast_path.run(fast_path.daemon_connections(), params, input, max_output, text)):
@@ -94,21 +95,27 @@ class Cell:
     def run(
         self, argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ...,
         cwd: Path | None = ..., env: Env | None = ..., max_output: int | None = ..., text: Literal[False] = ...,
+        pass_fds: Sequence[int] = ...,
     ) -> Result[bytes]: ...
     @overload
     def run(
         self, argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ...,
         cwd: Path | None = ..., env: Env | None = ..., max_output: int | None = ..., text: Literal[True],
+        pass_fds: Sequence[int] = ...,
     ) -> Result[str]: ...
     def run(
         self, argv: Argv, *, input: bytes | str | None = None, timeout: float | None = None,
         cwd: Path | None = None, env: Env | None = None, max_output: int | None = MAX_OUTPUT, text: bool = False,
+        pass_fds: Sequence[int] = (),
     ) -> Result[Any]:
         # fmt: on
         """Run a command and wait for it. `env` adds to the cell's environment."""
         self._latest = None
-        cell, params = self._cell, exec_params(argv, cwd, env, timeout)
+        cell, params = self._cell, exec_params(argv, cwd, env, timeout, pass_fds)
+        began = time.time()
         if cell.is_plain and (result := fast_path.run(cell.connections, params, input, max_output, text)):
+            if type(result.denials) is Unfetched:
+                result.denials = run_blocking(cell.denials(blocking, began))
             return result
         return run_blocking(cell.run(blocking, params, input, max_output, text))
 
@@ -123,11 +130,13 @@ class Cell:
         cwd: Path | None = None,
         env: Env | None = None,
         text: bool = False,
+        pass_fds: Sequence[int] = (),
     ) -> Process:
         """Start a command without waiting. Streams are given as to `subprocess.Popen`, but default to pipes."""
-        params = exec_params(argv, cwd, env, timeout)
+        params = exec_params(argv, cwd, env, timeout, pass_fds)
         connection = run_blocking(self._cell.connections.connect(blocking))
-        self._latest = process = Process(connection, argv, params, (stdin, stdout, stderr), text, self._processes)
+        streams = stdin, stdout, stderr
+        self._latest = process = Process(self._cell, connection, argv, params, streams, text, self._processes)
         return process
 
     def read(self, path: Path, *, max_size: int = MAX_FILE) -> bytes:

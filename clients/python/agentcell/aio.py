@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Generator, Iterable
+from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self, overload
 
@@ -38,20 +38,20 @@ __all__ = [
 @overload
 async def run(
     argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ..., cwd: Path | None = ...,
-    max_output: int | None = ..., text: Literal[False] = ..., **policy: object,
+    max_output: int | None = ..., text: Literal[False] = ..., pass_fds: Sequence[int] = ..., **policy: object,
 ) -> Result[bytes]: ...
 @overload
 async def run(
     argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ..., cwd: Path | None = ...,
-    max_output: int | None = ..., text: Literal[True], **policy: object,
+    max_output: int | None = ..., text: Literal[True], pass_fds: Sequence[int] = ..., **policy: object,
 ) -> Result[str]: ...
 async def run(
     argv: Argv, *, input: bytes | str | None = None, timeout: float | None = None, cwd: Path | None = None,
-    max_output: int | None = MAX_OUTPUT, text: bool = False, **policy: object,
+    max_output: int | None = MAX_OUTPUT, text: bool = False, pass_fds: Sequence[int] = (), **policy: object,
 ) -> Result[Any]:
     # fmt: on
     """As `agentcell.run`."""
-    params = exec_params(argv, cwd, None, timeout)
+    params = exec_params(argv, cwd, None, timeout, pass_fds)
     resolved, decider = prepare(wait, policy)
     return await run_fresh(wait, params | resolved, input, max_output, text, decider)
 
@@ -101,18 +101,21 @@ class Cell:
     async def run(
         self, argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ...,
         cwd: Path | None = ..., env: Env | None = ..., max_output: int | None = ..., text: Literal[False] = ...,
+        pass_fds: Sequence[int] = ...,
     ) -> Result[bytes]: ...
     @overload
     async def run(
         self, argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ...,
         cwd: Path | None = ..., env: Env | None = ..., max_output: int | None = ..., text: Literal[True],
+        pass_fds: Sequence[int] = ...,
     ) -> Result[str]: ...
     async def run(
         self, argv: Argv, *, input: bytes | str | None = None, timeout: float | None = None,
         cwd: Path | None = None, env: Env | None = None, max_output: int | None = MAX_OUTPUT, text: bool = False,
+        pass_fds: Sequence[int] = (),
     ) -> Result[Any]:
         # fmt: on
-        return await self._cell.run(wait, exec_params(argv, cwd, env, timeout), input, max_output, text)
+        return await self._cell.run(wait, exec_params(argv, cwd, env, timeout, pass_fds), input, max_output, text)
 
     async def spawn(
         self, argv: Argv, *, timeout: float | None = None, cwd: Path | None = None, env: Env | None = None
@@ -122,7 +125,7 @@ class Cell:
         connection = await self._cell.connections.connect(wait)
         # Held here so that, as with Popen, dropping the process does not kill the command.
         self._spawned = [*(other for other in self._spawned if not other.advance()), connection]
-        return await Process.start(connection, params)
+        return await Process.start(self._cell, connection, params)
 
     async def read(self, path: Path, *, max_size: int = MAX_FILE) -> bytes:
         return await self._cell.read(wait, path, max_size)

@@ -67,6 +67,21 @@ def scripted(private_socket, start):
             yield process, peer, lines
 
 
+def test_a_stopped_daemon_is_named_and_a_quiet_one_is_waited_for(start_daemon, run, start, monkeypatch):
+    daemon = start_daemon()
+    monkeypatch.setenv("AGENTCELL_DAEMON_TIMEOUT", "0.8")
+    assert run("sleep", "1.2")[0] == 0
+    running = start("sleep", "100", stdout=DEVNULL)
+    eventually(lambda: daemon.status()["busy"])
+    os.kill(daemon.pid, signal.SIGSTOP)
+    try:
+        status, _, message = run("true")
+        assert (status, running.wait()) == (125, 125)
+    finally:
+        os.kill(daemon.pid, signal.SIGCONT)
+    assert f"(pid {daemon.pid}) is stopped".encode() in message
+
+
 def reply(result):
     return json.dumps({"jsonrpc": "2.0", "id": 1, "result": result}).encode() + b"\n"
 
@@ -128,7 +143,7 @@ def test_only_an_omitted_policy_is_the_pools(run, start_daemon):
 
 def test_the_callers_environment_counts(run, repo, monkeypatch):
     assert run("--policy", json.dumps({"project": str(repo)}), "git", "config", "user.name")[:2] == (0, b"Test User\n")
-    monkeypatch.setenv("KEY", "hunter3")
+    monkeypatch.setenv("KEY", "hunter3-key")
     code, out, _ = run("--policy", '{"secret": ["KEY@api.example.com"]}', "--secret", "KEY", "printenv", "KEY")
     assert code == 0 and b"hunter3" not in out
     monkeypatch.setenv("AGENTCELL_ISOLATION", "landlock")

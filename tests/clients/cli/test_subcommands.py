@@ -11,7 +11,7 @@ import pytest
 
 import agentcell
 from agentcelld.protocol import tree
-from support import ABI, BIN, DOCKER_LIKE, Sleep, cli, eventually, host, sh
+from support import BIN, DOCKER_LIKE, Sleep, cli, eventually, host, sh
 
 LISTING = "find . -mindepth 1 -printf '%p %y %m %l\\n' | sort; cksum <sub/data; stat -c %Y sub/data"
 
@@ -112,7 +112,7 @@ def test_doctor_tries_each_layer(private_socket):
     checks = {check["name"]: check for check in report["checks"]}
     assert report["ok"]
     assert [checks[name]["status"] for name in ("namespaces", "seccomp", "landlock")] == ["ok"] * 3
-    assert checks["host sockets"]["status"] == ("ok" if ABI >= 9 else "weaker")
+    assert checks["host sockets"]["status"] == checks["supervisor"]["status"] == "ok"
     assert all(check["remedy"] for check in checks.values() if check["status"] != "ok")
     assert not private_socket.exists()
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import runpy
+import socket
 
 import inspect_ai
 import pytest
@@ -20,8 +21,8 @@ from support import TOP, cli
 ADDING_A_USER = {"test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user"}
 
 
-async def in_a_sample(check):
-    environments = await AgentCellEnvironment.sample_init("checks", None, {})
+async def in_a_sample(check, config=None):
+    environments = await AgentCellEnvironment.sample_init("checks", config, {})
     try:
         await check(environments["default"])
     finally:
@@ -42,6 +43,15 @@ def test_inspects_own_check(name):
 def test_a_bad_path_is_an_error_that_inspect_shows_to_the_model(path):
     with pytest.raises((ToolError, PermissionError)):
         asyncio.run(in_a_sample(lambda sandbox: sandbox.write_file(path, "text")))
+
+
+def test_denials_do_not_reveal_the_hosts_servers():
+    async def check(sandbox):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            result = await sandbox.exec(["bash", "-c", f"exec 3<>/dev/tcp/127.0.0.1/{server.getsockname()[1]}"])
+        assert "Connection refused" in result.stderr and "agentcell:" not in result.stderr
+
+    asyncio.run(in_a_sample(check, AgentCellConfig(explain=True)))
 
 
 def scripted(command):

@@ -82,7 +82,7 @@ async def test_output_is_bounded_and_bad_input_is_an_error():
 async def test_denials_are_explained_and_the_policy_is_fixed(note):
     async with connected("mcp", "--bind-ro", note, "--egress", "api.example.com") as model:
         said = await model.run(f"echo after >{note}", bind=[str(note)], policy={"bind": [str(note)]})
-        assert "Read-only file system" in said and "[sandbox] This may be the sandbox" in said
+        assert "Read-only file system" in said and f"restart this server with: --bind {note}" in said
         assert "read-only or hidden" in await model.call("write_file", True, path=str(note), content="after")
         assert note.read_text() == await model.call("read_file", path=str(note)) == "before"
         assert "restart this server with: --egress other.test" in await model.run("getent hosts other.test")
@@ -219,10 +219,9 @@ def test_a_signal_commits_nothing_after_a_command_that_failed_or_still_runs(repo
     assert (repo / "file").read_text() == "1\n"
 
 
-@pytest.mark.parametrize(("flags", "said"), [(["--ro", "/no/such"], "/no/such"), (["--ask"], "--no-ask")])
-def test_a_bad_policy_stops_it_at_the_start(flags, said):
-    done = cli("mcp", *flags)
-    assert (done.returncode, done.stdout) == (125, "") and said in done.stderr and "Traceback" not in done.stderr
+def test_a_bad_policy_stops_it_at_the_start():
+    done = cli("mcp", "--ro", "/no/such")
+    assert (done.returncode, done.stdout) == (125, "") and "/no/such" in done.stderr and "Traceback" not in done.stderr
 
 
 async def test_someone_elses_server_runs_in_a_cell(tmp_path, note):

@@ -12,7 +12,12 @@ def python(code):
     return subprocess.run([sys.executable, "-c", WITHOUT + code], capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize("command", ["mcp", "web"])
+def test_the_mcp_server_needs_no_extra():
+    done = python("import agentcell.cli.mcp; print('pydantic' in sys.modules)")
+    assert (done.stdout, done.stderr) == ("False\n", "")
+
+
+@pytest.mark.parametrize("command", ["web"])
 def test_a_command_prints_the_install_line(command):
     done = python(f"from agentcell.cli.main import main; sys.argv = ['', '{command}']; main()")
     assert done.returncode == 125 and done.stderr.endswith(f'pip install ".[{command}]"\n')

@@ -18,7 +18,7 @@ def test_the_public_names():
     assert set(dir(agentcell)) == {
         *("run", "Cell", "Process", "Result", "Job", "aio", "Error", "FileError", "Busy", "CellLost", "Conflict"),
         *("Change", "Changes", "Changeset", "ChangesetInfo", "changesets", "RefMove", "Denial", "HeldBack"),
-        *("Denied", "InvalidPolicy", "InvalidRequest", "NotFound", "Unsupported"),
+        *("Denied", "InvalidPolicy", "InvalidRequest", "NotFound", "Unresponsive", "Unsupported"),
         *("stage", "Pipeline", "PipelineResult", "map", "Outcome"),
         *("ALLOW", "AUDIT", "DENY", "KILL", "deny", "Event", "Verdict"),
     }

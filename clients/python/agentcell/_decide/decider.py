@@ -19,7 +19,7 @@ from typing import Any
 from agentcell._decide.events import DENY, Verdict, make_event
 from agentcell._decide.prompt import Prompt
 from agentcell._rpc.connection import Connection, answer
-from agentcell._rpc.event_loop import running_trio
+from agentcell._rpc.event_loop import in_callback, running_trio
 from agentcell._rpc.waiting import WRITE, poll
 from agentcelld.protocol.caller import places
 from agentcelld.protocol.errors import InvalidPolicy, InvalidRequest
@@ -47,7 +47,8 @@ class Decider:
     def __init__(self, callback: Any, kinds: list[str], has_loop: bool) -> None:
         self._callback: Callable[[Any], Any] = callback
         self._kinds, self._path = kinds, places.socket_path()
-        self._bridge, self._context, self._prompt = LoopBridge(has_loop), contextvars.copy_context(), Prompt()
+        self._bridge, self._context, self.prompt = LoopBridge(has_loop), contextvars.copy_context(), Prompt()
+        self._context.run(in_callback.set, True)
         self._waiting: queue.SimpleQueue[tuple[str, Any] | None] = queue.SimpleQueue()
         self._open: set[str] = set()
         self._idle = threading.Semaphore(0)
@@ -86,6 +87,7 @@ class Decider:
             threading.Thread(target=self._work, daemon=True).start()
 
     def _work(self) -> None:
+        in_callback.set(True)  # An async callback runs in a copy of this thread's context.
         while (question := self._waiting.get()) and self._connection:
             if question[0] in self._open:
                 self._send(answer(question[0], *self._decide(*question)))
@@ -96,7 +98,7 @@ class Decider:
     def _decide(self, ident: str, params: Any) -> tuple[str, int]:
         if params["kind"] not in self._kinds:
             with _terminal_lock:
-                return self._prompt.ask(params, lambda: ident in self._open), DENY.errno
+                return self.prompt.ask(params, lambda: ident in self._open), DENY.errno
         try:
             verdict = self._context.copy().run(self._callback, make_event(params, self._path))
             if inspect.isawaitable(verdict):

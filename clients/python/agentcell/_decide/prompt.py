@@ -41,16 +41,20 @@ class Prompt:
             return "deny"
         if subject in self._always:
             return "always"
+        verdict = self.consult(question, is_open)
+        self._always.update([subject] if verdict == "always" else ())
+        return verdict
+
+    def consult(self, question: dict[str, Any], is_open: Callable[[], bool]) -> str:
+        """Ask at the terminal. A subclass may ask somewhere else."""
         try:
             tty = os.open("/dev/tty", os.O_RDWR | os.O_NOCTTY)
             try:
-                verdict = _read_verdict(tty, _question_text(question), is_open)
+                return _read_verdict(tty, _question_text(question), is_open)
             finally:
                 os.close(tty)
         except (OSError, termios.error):
             return "deny"
-        self._always.update([subject] if verdict == "always" else ())
-        return verdict
 
 
 def subject_of(question: dict[str, Any]) -> str:

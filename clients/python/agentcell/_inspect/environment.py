@@ -36,6 +36,7 @@ class AgentCellEnvironment(SandboxEnvironment):
     def __init__(self, cell: aio.Cell) -> None:
         super().__init__()
         self._cell = cell
+        cell._cell.is_blind = True
         self._own_user: list[str] = []  # its uid and its name, once a caller has named a user
 
     @classmethod

@@ -12,7 +12,8 @@ from agentcell._map.values import INIT
 from agentcell._rpc import daemon
 from agentcell._rpc.connection import checked_result
 from agentcell._rpc.params import exec_params
-from agentcell._sdk.cells import prepare
+from agentcell._sdk.admission import take_turn
+from agentcell._sdk.cells import daemon_pool, need_of, prepare
 from agentcell._sdk.results import Outcome
 from agentcell._streams.stdio import Stdio
 from agentcelld.protocol.caller import places
@@ -45,21 +46,23 @@ async def run_map(
     python = [{"src": path, "dst": None} for path in interpreter.grants()]
     params["policy"]["bind_ro"] = params["policy"].get("bind_ro", []) + python
     data = payload.pack((work, init, items), stateful=stateful, workers=workers, timeout=timeout, limit=limit)
-    connection, stdio = await daemon.connect(wait, places.socket_path()), Stdio()
-    try:
-        if decider:
-            decider.serve(connection)
-        stdio.feed(data)
-        stdio.pumps.append(reports := Reports(stdio.pipe(), len(items), limit))
-        os.set_blocking(reports.fd, False)
-        printed = stdio.collect(_MOST_PRINTED)
-        stdio.send(connection, "exec", params)
-        reply = checked_result(await stdio.wait(wait, connection))
-    finally:
-        if decider:
-            decider.close()
-        connection.close()
-        stdio.close()
+    path = places.socket_path()
+    with await take_turn(wait, path, daemon_pool(path), need_of(params, pipes=True)):
+        connection, stdio = await daemon.connect(wait, path), Stdio()
+        try:
+            if decider:
+                decider.serve(connection)
+            stdio.feed(data)
+            stdio.pumps.append(reports := Reports(stdio.pipe(), len(items), limit))
+            os.set_blocking(reports.fd, False)
+            printed = stdio.collect(_MOST_PRINTED)
+            stdio.send(connection, "exec", params)
+            reply = checked_result(await stdio.wait(wait, connection))
+        finally:
+            if decider:
+                decider.close()
+            connection.close()
+            stdio.close()
     if decider:
         decider.raise_error()
     _check_start(reports.outcomes.get(INIT), reply, printed.value())

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
@@ -14,11 +13,9 @@ from agentcelld.protocol.errors import Unsupported, printable
 
 _MOST_LISTED, _MOST_SHOWN = 10, 300
 _FIXED = "You cannot change the sandbox's policy, and retrying will not help."
+_VERBS = {"read": "reading ", "write": "writing ", "call": "the system call "}
 _CHANGE_MODES = {"keep": "only the user can apply", "commit": "is applied in the end if your last command succeeded"}
 _CHANGE_MODES |= dict.fromkeys(("discard", "dry-run"), "is thrown away in the end")
-_NO_ROUTE = re.compile(
-    r"Could not resolve|name resolution|Name or service not known|Network is unreachable|ENOTFOUND|EAI_AGAIN|dns error"
-)
 
 
 def _listed(names: Iterable[object]) -> str:
@@ -40,6 +37,7 @@ class Instructions:
 
     @classmethod
     async def of(cls, cell: aio.Cell) -> Self:
+        cell._cell.is_blind = True
         found = await cell.run(["sh", "-c", "command -v bash || echo sh; pwd"], text=True)
         if found.exit_code:
             raise Unsupported("the cell has no working `sh`", "Give a `rootfs` that has one.")
@@ -55,34 +53,32 @@ class Instructions:
         if self._policy["net"] == "none":
             yield "There is no network."
         elif self._policy["net"] != "host":
-            rules = [rule for key in ("egress", "http_allow") for rule in self._policy.get(key, ())]
+            rules = [rule for key in ("egress", "http_allow") for rule in self._policy.get(key) or ()]
             yield f"The network reaches only {_listed(rules)}." if rules else "The network is restricted."
         if secrets := self._policy.get("secret"):
             yield f"These variables hold placeholders that work in request headers to their hosts: {_listed(secrets)}."
         yield "Only the user can change any of this."
 
-    def notes(self, result: Result[Any] | None, denials: list[Denial], output: str) -> list[str]:
-        """Explain a failure. `result` is None while the command runs. A note based on `output` is worded as a guess."""
-        notes = [self._refusal(denial) for denial in denials[:_MOST_LISTED]]
+    def notes(self, result: Result[Any] | None, denials: list[Denial]) -> list[str]:
+        """Explain a failure. `result` is None while the command runs."""
+        has_failed = result is None or result.exit_code
+        # A pipeline hides a failure, so a refused host is told of in any case.
+        told = [denial for denial in denials if has_failed or denial.kind in ("connect", "request")]
+        notes = [self._refusal(denial) for denial in told[:_MOST_LISTED]]
+        notes += map(printable, result.notes if result else ())
         if result and result.oom_killed:
             notes.append("The sandbox ran out of memory, and a process was killed. Use less at once.")
-        if result and result.exit_code:
-            notes += self._guesses(output)
+        if result and result.changes_full:
+            notes.append("The changed files outgrew their room on disk, and the command was killed. Remove some.")
         return notes
 
     def _refusal(self, denial: Denial) -> str:
-        said = printable(f"The sandbox refused {denial.target[:_MOST_SHOWN]}: {denial.reason[:_MOST_SHOWN]}. {_FIXED}")
-        if denial.allow:
-            return f"{said} If you need it, ask the user to restart this server with: {_listed([denial.allow])}"
-        return said
-
-    def _guesses(self, output: str) -> Iterator[str]:
-        if not self.has_network and _NO_ROUTE.search(output):
-            yield f"The sandbox has no network. {_FIXED} If you need a host, ask the user for: --egress HOST"
-        if "Read-only file system" in output or "Permission denied" in output:
-            yield f"This may be the sandbox, in which paths can be read-only or hidden. {self._writing} {_FIXED}"
-        if "Operation not permitted" in output or "sudo:" in output:
-            yield f"This may be the sandbox, which has no root, and denies calls such as mount and ptrace. {_FIXED}"
+        what = f"{_VERBS.get(denial.kind, '')}{denial.target[:_MOST_SHOWN]}"
+        said = printable(f"The sandbox refused {what}: {denial.reason[:_MOST_SHOWN]}. {_FIXED}")
+        if denial.allow and len(denial.allow) <= _MOST_SHOWN:
+            said += f" If you need it, ask the user to restart this server with: {printable(denial.allow)}"
+            said += printable(f" (Tell the user that this gives you {denial.credential}.)") * bool(denial.credential)
+        return said + f" {self._writing}" * (denial.kind == "write" and not denial.allow)
 
     def file_failure(self, error: FileError) -> str:
         said = f"{_listed([error.filename])}: {error.strerror}."

@@ -5,14 +5,13 @@ import time
 from contextlib import suppress
 from typing import Annotated
 
-from mcp.server.mcpserver.exceptions import ToolError
-from pydantic import Field
+from msgspec import Meta
 
 from agentcell import aio
 from agentcell._mcp.instructions import Instructions
+from agentcell._mcp.toolbox import ToolError
 from agentcell._mcp.tools import MOST_OUTPUT, Cwd, compose, ending
 from agentcell._rpc.event_loop import wait
-from agentcell._sdk.results import make_denials
 from agentcelld.protocol.errors import Error, NotFound, printable
 
 _MOST_RUNNING, _MOST_KEPT = 32, 64
@@ -25,6 +24,7 @@ class _Job:
     def __init__(self, command: str, process: aio.Process, began: float) -> None:
         self.command, self.process, self.looked_at = command, process, began
         self._unread, self._dropped = bytearray(), 0
+        self.told: set[str] = set()  # the targets of the denials that the model has heard of
         self._reading = asyncio.create_task(self._read())
         self.ended = asyncio.create_task(self._end())
 
@@ -38,6 +38,7 @@ class _Job:
     async def _end(self) -> str:
         self.process.stdin.close()
         self.process.stderr.close()
+        self.process.stderr = self.process.stdout  # The prelude joins them, and a failure is explained from this one.
         try:
             await self.process.wait()
         except Error as error:
@@ -62,7 +63,7 @@ class Jobs:
         self._jobs: dict[int, _Job] = {}
         self._starting = asyncio.Lock()
 
-    async def start_job(self, command: Annotated[str, Field(description="A shell line.")], cwd: Cwd = None) -> str:
+    async def start_job(self, command: Annotated[str, Meta(description="A shell line.")], cwd: Cwd = None) -> str:
         """Start a shell line in the background, such as a server or a long build, and return its job's number."""
         async with self._starting:
             over = [number for number, job in self._jobs.items() if job.ended.done()]
@@ -77,12 +78,12 @@ class Jobs:
         return await self.read_job(number, _SETTLE)
 
     async def read_job(
-        self, job: int, wait: Annotated[float, Field(ge=0, le=600, description="Seconds to wait for its end.")] = 0
+        self, job: int, wait: Annotated[float, Meta(ge=0, le=600, description="Seconds to wait for its end.")] = 0
     ) -> str:
         """Return a job's state, and what it has printed since the last look."""
         found = self._find(job)
         await asyncio.wait([found.ended], timeout=wait)
-        notes = await self._notes(found, output := found.take_output())
+        output, notes = found.take_output(), await self._notes(found)
         return compose(f"job {job}: {found.state}", {"output": output}, notes)
 
     async def stop_job(self, job: int) -> str:
@@ -106,7 +107,11 @@ class Jobs:
             raise ToolError(f"There is no job {number}. `list_jobs` shows those that there are.")
         return self._jobs[number]
 
-    async def _notes(self, job: _Job, output: str) -> list[str]:
+    async def _notes(self, job: _Job) -> list[str]:
         since, job.looked_at = job.looked_at, time.time()
-        denials = make_denials(await self._cell._cell.call_daemon(wait, "cell.denials", since=since))
-        return self._instructions.notes(job.process.result, denials, output)
+        result, denials = job.process.result, await self._cell._cell.denials(wait, since)
+        job.told.update(denial.target for denial in denials)
+        if result and job.ended.done():  # Only its result has those that its output points to.
+            denials = [denial for denial in result.denials if denial.target not in job.told] + denials
+            job.told.update(denial.target for denial in denials)
+        return self._instructions.notes(result, denials)

@@ -5,7 +5,7 @@ import os
 import stat
 from typing import Annotated, Any
 
-from pydantic import Field
+from msgspec import Meta
 
 from agentcell import aio
 from agentcell._mcp.tools import compose
@@ -21,7 +21,7 @@ class Review:
         self._cell = cell
 
     async def show_changes(
-        self, paths: Annotated[list[str] | None, Field(description="Only these files or folders.")] = None
+        self, paths: Annotated[list[str] | None, Meta(description="Only these files or folders.")] = None
     ) -> str:
         """Show what you have changed in the project so far, as a list and a diff. Only the user can apply it."""
         if not (ident := self._cell.changeset):

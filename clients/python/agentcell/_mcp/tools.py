@@ -3,17 +3,17 @@
 import re
 from typing import Annotated, Any
 
-from mcp.server.mcpserver.exceptions import ToolError
-from pydantic import Field
+from msgspec import Meta
 
 from agentcell import aio
 from agentcell._mcp.instructions import Instructions
+from agentcell._mcp.toolbox import ToolError
 from agentcell._sdk.results import Result
 
 MOST_OUTPUT = 16_000  # bytes of each stream
 _MOST_PAGE, _MOST_FILE = 32_000, 2**24
 
-Cwd = Annotated[str | None, Field(description="The folder to start in.")]
+Cwd = Annotated[str | None, Meta(description="The folder to start in.")]
 
 
 def ending(result: Result[Any]) -> str:
@@ -40,8 +40,8 @@ class Tools:
 
     async def run(
         self,
-        command: Annotated[str, Field(description="A shell line.")],
-        timeout: Annotated[float, Field(gt=0, le=3600, description="Seconds, after which it is killed.")] = 120,
+        command: Annotated[str, Meta(description="A shell line.")],
+        timeout: Annotated[float, Meta(gt=0, le=3600, description="Seconds, after which it is killed.")] = 120,
         cwd: Cwd = None,
     ) -> str:
         """Run a shell line, and return its exit code and output. Files last from call to call, but `cd` and
@@ -49,13 +49,13 @@ class Tools:
         argv = [self._instructions.shell, "-c", command]
         result = await self._cell.run(argv, timeout=timeout, cwd=cwd, max_output=MOST_OUTPUT)
         stdout, stderr = _shown(result.stdout, result.truncated), _shown(result.stderr, result.truncated)
-        notes = self._instructions.notes(result, result.denials, stdout + stderr)
+        notes = self._instructions.notes(result, result.denials)
         if result.timed_out:
             notes.append(f"It timed out after {timeout:g} s, and was killed. Raise `timeout`, or use `start_job`.")
         return compose(ending(result), {"stdout": stdout, "stderr": stderr}, notes)
 
     async def read_file(
-        self, path: str, line: Annotated[int, Field(ge=1, description="The first line to return.")] = 1
+        self, path: str, line: Annotated[int, Meta(ge=1, description="The first line to return.")] = 1
     ) -> str:
         """Read a text file in the sandbox. A long one comes in pages."""
         data = await self._cell.read(path, max_size=_MOST_FILE)

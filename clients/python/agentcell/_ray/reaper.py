@@ -9,7 +9,7 @@ from agentcell._rpc import daemon
 from agentcell._rpc.waiting import READ, blocking, poll, run_blocking
 from agentcelld.kernel.fds import pidfd_open
 from agentcelld.protocol.caller.interpreter import python_calling
-from agentcelld.protocol.errors import CellLost, NotFound, Unsupported
+from agentcelld.protocol.errors import CellLost, NotFound, Unresponsive, Unsupported
 
 
 class Reaper:
@@ -32,7 +32,7 @@ def main() -> None:
         os._exit(0)
     sys.stdin.buffer.read()
     path = sys.argv[1]
-    with suppress(NotFound, CellLost, ProcessLookupError):
+    with suppress(NotFound, CellLost, Unresponsive, ProcessLookupError):
         _stop_daemon(path)
     with suppress(FileNotFoundError):  # A daemon that was killed leaves it.
         os.unlink(path)

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from agentcell._rpc.connection import Connection, handshake
-from agentcell._rpc.waiting import READ, blocking, run_blocking
+from agentcell._rpc.liveness import Watchdog
+from agentcell._rpc.waiting import READ, TICK, blocking, run_blocking
 from agentcelld.protocol.caller import address, places
 from agentcelld.protocol.caller.interpreter import python_calling
-from agentcelld.protocol.errors import CellLost, Unsupported
+from agentcelld.protocol.errors import CellLost, Unresponsive, Unsupported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ async def start_daemon(wait: Wait, path: str) -> None:
     finally:
         listener.close()
     with starter:
-        await _raise_startup_error(wait, starter)
+        await _raise_startup_error(wait, starter, Watchdog(path, starter.pid))
 
 
 def _wait_for_starting_pool(path: str) -> None:
@@ -73,23 +74,37 @@ def private_daemon() -> Iterator[Connection]:
     ours, theirs = socket.socketpair()
     with theirs:
         connection, daemon = Connection(ours), _spawn(["--size", "0", "--connection-fd"], theirs.fileno())
+    connection.watch_daemon(None, daemon.pid)
     with daemon:
         try:
             yield run_blocking(handshake(blocking, connection))
         except CellLost:
             connection.close()
-            run_blocking(_raise_startup_error(blocking, daemon))
+            run_blocking(_raise_startup_error(blocking, daemon, Watchdog(None, daemon.pid)))
             raise
         finally:
             connection.close()
+            if connection.failure:
+                daemon.kill()
 
 
-async def _raise_startup_error(wait: Wait, daemon: subprocess.Popen[bytes]) -> None:
+async def _raise_startup_error(wait: Wait, daemon: subprocess.Popen[bytes], watchdog: Watchdog) -> None:
     """Wait for the daemon to close its stderr. Whatever it wrote there is why it could not start."""
     assert daemon.stderr
     fd, stderr = daemon.stderr.fileno(), b""
-    while await wait({fd: READ}) and (chunk := os.read(fd, 4096)):
-        stderr += chunk
+    try:
+        while True:
+            if not await wait({fd: READ}, TICK):
+                watchdog.tick()
+            elif chunk := os.read(fd, 4096):
+                stderr += chunk
+            else:
+                break
+    except Unresponsive:
+        daemon.kill()  # Leaving the `with` block of a Popen waits for its process.
+        raise
+    finally:
+        watchdog.reset()
     # The traceback of an exception group is drawn in a frame of these characters.
     if lines := [text for line in stderr.decode(errors="replace").splitlines() if (text := line.lstrip(" |+-"))]:
         cause, _, remedy = lines[-1].removeprefix("agentcelld: ").partition(". ")

@@ -6,13 +6,14 @@ import _socket
 import os
 import select
 import sys
+import time
 
 from agentcell._rpc import codec
-from agentcell._rpc.waiting import READ, WRITE
+from agentcell._rpc.waiting import READ, TICK, WRITE
 from agentcelld.common.stream import MAX_LINE, Overflow, Stream
 from agentcelld.protocol import errors
 from agentcelld.protocol.caller import places
-from agentcelld.protocol.errors import METHOD_NOT_FOUND, CellLost, InvalidRequest, Unsupported, printable
+from agentcelld.protocol.errors import METHOD_NOT_FOUND, CellLost, InvalidRequest, Unresponsive, Unsupported, printable
 from agentcelld.protocol.version import VERSION
 
 TYPE_CHECKING = False
@@ -20,8 +21,10 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
+    from agentcell._rpc.liveness import Watchdog
     from agentcell._rpc.waiting import Wait
 
+_DUE_AFTER = TICK * 0.95  # A timer may fire a little early.
 _FIRST_READ = 2**14
 _RESULT_FIELDS = (
     "exit_code", "signal", "stdout", "stderr", "timed_out", "oom_killed", "truncated", "background",
@@ -39,6 +42,7 @@ class RequestNotRead(CellLost):
 class _ClientStream(Stream):
     def __init__(self, sock: _socket.socket) -> None:
         super().__init__(sock)
+        self.poll_ms: int | None = None
         self._readable = select.poll()
         self._readable.register(self.fd, READ)
 
@@ -54,7 +58,7 @@ class _ClientStream(Stream):
         if sent <= len(line):
             self.post(line[sent:])
             return b""
-        self._readable.poll()
+        self._readable.poll(self.poll_ms)
         try:
             return self.socket.recv(_FIRST_READ)
         except BlockingIOError:
@@ -77,6 +81,47 @@ class Connection:
         self._creator = os.getpid()
         self.request_id = 0
         self._only_request = False
+        self.tick: float | None = None  # the longest that a caller may wait before it calls `advance` again
+        self.failure: Unresponsive | None = None
+        self._daemon: tuple[str | None, int] | None = None
+        self._watchdog: Watchdog | None = None
+        self._due_at = 0.0  # It is 0 while no reply is awaited.
+        self._heard = False
+
+    def watch_daemon(self, path: str | None, pid: int) -> None:
+        """From now on, give up on a request if this daemon is stopped or wedged."""
+        self._daemon, self.tick, self.stream.poll_ms = (path, pid), TICK, int(TICK * 1000)
+
+    def leave_daemon(self) -> None:
+        """The peer is now a monitor, which a cell's own limits may hold up for any length of time."""
+        self._daemon = self.tick = self.stream.poll_ms = None
+
+    def expect(self) -> None:
+        """Begin to wait for the peer."""
+        self.reply = None
+        if self._daemon:
+            self._due_at, self._heard = time.monotonic() + _DUE_AFTER, False
+
+    def is_due(self) -> bool:
+        """Whether `advance` has to be called even though nothing has come."""
+        return 0 < self._due_at <= time.monotonic()
+
+    def _check_daemon(self) -> None:
+        from agentcell._rpc.liveness import Watchdog  # A short command is spared this import.
+
+        assert self._daemon
+        self._watchdog = self._watchdog or Watchdog(*self._daemon)
+        heard, self._heard, self._due_at = self._heard, False, time.monotonic() + _DUE_AFTER
+        try:
+            self._watchdog.tick(heard)
+        except Unresponsive as failure:
+            self.failure = failure
+            self.hang_up()  # The daemon begins no request of a client that has hung up.
+
+    def _stop_waiting(self) -> None:
+        watchdog, self._watchdog, self._due_at = self._watchdog, None, 0.0
+        if watchdog:
+            watchdog.reset()
 
     @property
     def usable(self) -> bool:
@@ -85,7 +130,8 @@ class Connection:
 
     def send(self, method: str, params: dict[str, Any], fds: list[int] | None = None) -> None:
         self.request_id += 1
-        self.reply, self._only_request = None, True
+        self._only_request = True
+        self.expect()
         self._post({"jsonrpc": "2.0", "id": self.request_id, "method": method, "params": params}, fds)
 
     def control(self, method: str, **params: object) -> None:
@@ -108,6 +154,7 @@ class Connection:
 
     def resume(self, received: bytes) -> None:
         """Take back what `round_trip` returned, so that `wait` can go on from there."""
+        self.expect()
         self.stream.put_back(received)
         self.advance()
 
@@ -122,10 +169,15 @@ class Connection:
             try:
                 self.stream.fill()
                 while self.reply is None and (line := self.stream.next_line()) is not None:
+                    self._heard = True
                     if line:
                         self._receive(codec.loads(line))
             except (Overflow, ValueError, KeyError, TypeError, RecursionError):
                 self.close()
+            if self.reply is not None or self.stream.ended:
+                self._stop_waiting()
+            elif self.is_due():
+                self._check_daemon()
         return self.reply is not None or self.stream.ended
 
     def _receive(self, message: dict[str, Any]) -> None:
@@ -143,6 +195,8 @@ class Connection:
             self.reply = message
 
     def outcome(self) -> Any:
+        if self.failure:
+            raise self.failure
         if self.reply is None:
             kind = RequestNotRead if self.stream.unheard and self._only_request else CellLost
             raise kind("the cell or the daemon ended before it answered", "The command may have run.")
@@ -158,7 +212,7 @@ class Connection:
     async def wait(self, wait: Wait) -> Any:
         """Wait for the reply to the current request, and return its result."""
         while not (self.reply or self.stream.ended):
-            await wait(self.interest())
+            await wait(self.interest(), self.tick)
             self.advance()
         return self.outcome()
 
@@ -171,6 +225,7 @@ class Connection:
         if self.stream.fd >= 0 and self._creator == os.getpid():
             self.stream.socket.shutdown(_socket.SHUT_RDWR)
         self.stream.ended = True
+        self._stop_waiting()
 
     def close(self) -> None:
         self.hang_up()
@@ -214,7 +269,7 @@ def checked_result(result: Any) -> dict[str, Any]:
     try:
         if [type(result[name]) for name in _RESULT_FIELDS] not in _RESULT_TYPES or not 0 <= result["exit_code"] <= 255:
             raise TypeError
-        "".join(result["layers"])
+        "".join([*result["layers"], *result.get("notes", ())])
         for denial in result.get("denials", ()):
             "".join([denial["target"], denial["reason"], denial["allow"] or ""])
     except (KeyError, TypeError):

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def exec_params(argv: Any, cwd: Any, env: object, timeout: float | None) -> dict[str, Any]:
+def exec_params(argv: Any, cwd: Any, env: object, timeout: float | None, pass_fds: Any = ()) -> dict[str, Any]:
     if isinstance(argv, (str, bytes)):
         raise InvalidRequest("`argv` is a list of arguments", "For a shell line, pass ['sh', '-c', line].")
     try:
@@ -23,4 +23,8 @@ def exec_params(argv: Any, cwd: Any, env: object, timeout: float | None) -> dict
         params["env"] = variables(env)
     if timeout is not None:
         params["timeout"] = timeout
+    if pass_fds:
+        from agentcell._rpc.descriptors import checked
+
+        params["pass_fds"] = checked(pass_fds)
     return params

@@ -6,18 +6,34 @@ Its logic is written once, as coroutines that take a `Wait`. The blocking one ne
 
 from __future__ import annotations
 
+import os
 import select
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Awaitable, Callable, Coroutine
-    from typing import Any, TypeVar
+    from collections.abc import Awaitable, Coroutine
+    from typing import Any, Protocol, TypeVar
 
     T = TypeVar("T")
-    # Takes the events of interest by descriptor, and returns those that hold.
-    Wait = Callable[[dict[int, int]], Awaitable[dict[int, int]]]
+
+    class Wait(Protocol):
+        def __call__(self, interest: dict[int, int], seconds: float | None = None) -> Awaitable[dict[int, int]]:
+            """Take the events of interest by descriptor, and return those that hold, or none after `seconds`."""
+
 
 READ, WRITE = select.POLLIN, select.POLLOUT
+
+
+def _patience() -> float:
+    try:
+        seconds = float(os.environ.get("AGENTCELL_DAEMON_TIMEOUT", "8"))
+    except ValueError:
+        return 8.0
+    return min(seconds, 50_000.0) if seconds > 0 else 8.0
+
+
+PATIENCE = _patience()  # seconds for which the daemon may give no sign of life
+TICK = PATIENCE / 16
 
 
 def poll(interest: dict[int, int], seconds: float | None = None) -> dict[int, int]:
@@ -27,8 +43,8 @@ def poll(interest: dict[int, int], seconds: float | None = None) -> dict[int, in
     return dict(poller.poll(None if seconds is None else min(max(seconds, 0), 3600) * 1000))
 
 
-async def blocking(interest: dict[int, int]) -> dict[int, int]:
-    return poll(interest)
+async def blocking(interest: dict[int, int], seconds: float | None = None) -> dict[int, int]:
+    return poll(interest, seconds)
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:

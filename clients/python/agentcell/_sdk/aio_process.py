@@ -5,14 +5,19 @@ from __future__ import annotations
 import io
 import os
 import sys
+import time
+from copy import copy
 from typing import Any, Self
 
 from agentcell._rpc.connection import Connection, checked_result
 from agentcell._rpc.event_loop import wait
 from agentcell._rpc.waiting import READ, WRITE
+from agentcell._sdk.cells import OpenCell
 from agentcell._sdk.results import Result, make_result, returncode
 from agentcell._streams.pumps import OutputCollector, PipeWriter, Pump
 from agentcell._streams.stdio import Stdio, pump_until_reply
+from agentcell._streams.tail import Tail
+from agentcelld.common.pipes import peek
 
 _CHUNK = 2**16
 _SIGKILL, _SIGTERM = 9, 15
@@ -55,12 +60,23 @@ class Reader(_End):
     def __init__(self, fd: int) -> None:
         super().__init__(fd, "r")
         self._buffer = bytearray()
+        self._tail = Tail(is_known=True)
+
+    def _add(self, chunk: bytes) -> None:
+        self._buffer += chunk
+        self._tail.add(chunk)
+
+    def _whole_tail(self) -> Tail:
+        """The end of what has been written so far, whether or not it has been read."""
+        tail = copy(self._tail)
+        tail.add(b"" if self._file.closed else peek(self._file.fileno()))
+        return tail
 
     async def _fill(self) -> bool:
         while not self._file.closed:
             await self._wait(READ)
             if not self._file.closed and (chunk := self._file.read(_CHUNK)) is not None:
-                self._buffer += chunk
+                self._add(chunk)
                 return bool(chunk)
         return False
 
@@ -95,17 +111,19 @@ class Reader(_End):
 class Process:
     """A running command. Leaving its `async with` by an exception or a cancellation kills its tree."""
 
-    def __init__(self, connection: Connection, stdio: Stdio) -> None:
+    def __init__(self, cell: OpenCell, connection: Connection, stdio: Stdio, params: dict[str, Any]) -> None:
         self.stdin = Writer(stdio.pipe(), "w")
         self.stdout = Reader(stdio.pipe())
         self.stderr = Reader(stdio.pipe())
-        self._connection = connection
+        self._cell, self._connection, self._began = cell, connection, time.time()
+        self._params = params
+        self._completed: Result[bytes] | None = None
 
     @classmethod
-    async def start(cls, connection: Connection, params: dict[str, Any]) -> Self:
+    async def start(cls, cell: OpenCell, connection: Connection, params: dict[str, Any]) -> Self:
         stdio = Stdio()
         try:
-            process = cls(connection, stdio)
+            process = cls(cell, connection, stdio, params)
             stdio.send(connection, "exec", params)
             while connection.stream.backlog and not connection.advance():
                 await wait(connection.interest())
@@ -117,7 +135,9 @@ class Process:
 
     @property
     def result(self) -> Result[bytes] | None:
-        """How the command ended, or None while it runs."""
+        """How the command ended, or None while it runs. It has its denials once `wait` has returned."""
+        if self._completed:
+            return self._completed
         if not self._connection.advance():
             return None
         self._connection.hang_up()  # Closing it would strand other tasks that wait on it.
@@ -132,9 +152,13 @@ class Process:
         return self.returncode
 
     async def wait(self) -> int:
-        while (code := self.returncode) is None:
+        while (result := self.result) is None:
             await wait(self._connection.interest())
-        return code
+        if not self._completed:
+            tail = self.stderr._whole_tail() if result.exit_code else Tail(is_known=True)
+            await self._cell.add_denials(wait, result, self._began, self._params, tail)
+            self._completed = result
+        return returncode(result) or 0
 
     async def communicate(self, input: bytes = b"") -> tuple[bytes, bytes]:
         """Send `input`, and collect both outputs until the command ends."""
@@ -151,7 +175,7 @@ class Process:
                 pump.finish()
                 pump.close()
             for reader, collector in zip(readers, collectors, strict=True):
-                reader._buffer += collector.capture.value()
+                reader._add(collector.capture.value())
         await self.wait()
         return self.stdout._take(sys.maxsize), self.stderr._take(sys.maxsize)
 

@@ -13,16 +13,21 @@ import time
 import weakref
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from agentcell._rpc import codec, daemon
 from agentcell._rpc.connection import Connection, RequestNotRead, checked_result
 from agentcell._rpc.waiting import blocking
+from agentcell._sdk.admission import CALL, Need, take_turn
+from agentcell._sdk.leads import add_leads
 from agentcell._sdk.results import (
     Changes,
+    Denial,
     HeldBack,
     Job,
     Result,
+    Unfetched,
     file_error,
     from_reply,
     make_changes,
@@ -30,6 +35,7 @@ from agentcell._sdk.results import (
     make_result,
 )
 from agentcell._streams.stdio import Stdio
+from agentcell._streams.tail import Tail
 from agentcelld.protocol.caller import places
 from agentcelld.protocol.caller.resolve import default_policy, policy_params
 from agentcelld.protocol.caller.values import resolve_values, word
@@ -37,6 +43,7 @@ from agentcelld.protocol.errors import CellLost, InvalidRequest, NotFound
 
 if TYPE_CHECKING:
     from agentcell._decide.decider import Decider
+    from agentcell._decide.prompt import Prompt
     from agentcell._rpc.waiting import Wait
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -55,12 +62,18 @@ _INPUT_TYPES = (type(None), bytes, str, bytearray, memoryview)
 class ConnectionPool:
     """Connections to one peer, kept for reuse."""
 
-    def __init__(self, connect: Callable[[Wait], Coroutine[Any, Any, Connection]]) -> None:
+    def __init__(self, connect: Callable[[Wait], Coroutine[Any, Any, Connection]], path: str = "") -> None:
         self.connect = connect
+        self.path = path
+        self.unqueued: list[None] = []  # one for each command on the fast path
         self.idle: list[Connection] = []
 
     async def use(self, wait: Wait, *request: Any) -> Result[Any]:
         """Make a request, given as to `_run`. If an idle connection turns out to be dead, another one is tried."""
+        with await take_turn(wait, self.path, self, _need(*request[1:4])):
+            return await self._use(wait, request)
+
+    async def _use(self, wait: Wait, request: tuple[Any, ...]) -> Result[Any]:
         while True:
             kept = self.take_idle()
             connection = kept or await self.connect(wait)
@@ -93,11 +106,27 @@ class ConnectionPool:
             connection.close()
 
 
+def need_of(params: dict[str, Any], pipes: bool) -> Need:
+    """What a command takes. Only a policy with grants or a network has a `caller`, and such a cell costs more."""
+    more = len(params.get("pass_fds", ()))
+    return Need((7 if pipes else 2) + 4 * more, (20 if "caller" in params.get("policy", ()) else 8) + 3 * pipes + more)
+
+
+def _need(params: dict[str, Any], data: bytes | str | None, limit: int | None) -> Need:
+    return need_of(params, _needs_pipes(params, checked_input(data, limit), limit))
+
+
+def _needs_pipes(params: dict[str, Any], data: bytes, limit: int | None) -> bool:
+    return limit is None or limit > MAX_OUTPUT or len(data) > _MOST_INLINE or "pass_fds" in params
+
+
 _daemons: dict[str, ConnectionPool] = {}
 
 
 def daemon_pool(path: str) -> ConnectionPool:
-    return _daemons.get(path) or _daemons.setdefault(path, ConnectionPool(lambda wait: daemon.connect(wait, path)))
+    return _daemons.get(path) or _daemons.setdefault(
+        path, ConnectionPool(lambda wait: daemon.connect(wait, path), path)
+    )
 
 
 def prepare(wait: Wait, policy: Mapping[str, object]) -> tuple[dict[str, Any], Decider | None]:
@@ -121,15 +150,31 @@ async def run_fresh(
     """Run a command in a fresh cell. `params` includes the policy, as `prepare` has resolved it."""
     path = places.socket_path()
     if not decider:
-        return await daemon_pool(path).use(wait, "exec", params, data, limit, text)
-    connection = await daemon.connect(wait, path)
-    try:
-        decider.serve(connection)
-        return await _run(wait, connection, "exec", params, data, limit, text)
-    finally:
-        decider.close()
-        connection.close()
-        decider.raise_error()
+        result = await daemon_pool(path).use(wait, "exec", params, data, limit, text)
+    else:
+        # The callback may run a command of its own, which does not queue.
+        ours, theirs = _need(params, data, limit)
+        with await take_turn(wait, path, daemon_pool(path), Need(2 * ours, 2 * theirs)):
+            connection = await daemon.connect(wait, path)
+            try:
+                decider.serve(connection)
+                result = await _run(wait, connection, "exec", params, data, limit, text)
+            finally:
+                decider.close()
+                connection.close()
+                decider.raise_error()
+    if result.exit_code and _needs_pipes(params, checked_input(data, limit), limit):
+        await add_leads(partial(fetch_leads, wait, path), result, params)
+    return result
+
+
+async def fetch_leads(wait: Wait, path: str, params: dict[str, Any]) -> Any:
+    with await take_turn(wait, path, (path, "calls"), CALL):
+        connection = await daemon.connect(wait, path, start=False)
+        try:
+            return await connection.call(wait, "policy.denials", params)
+        finally:
+            connection.close()
 
 
 async def _run(
@@ -158,7 +203,7 @@ async def _run(
 
 def inline_params(params: dict[str, Any], data: bytes, limit: int | None) -> dict[str, Any] | None:
     """The params with which input and output travel inside the messages, or None if they are large and need pipes."""
-    if limit is None or limit > MAX_OUTPUT or len(data) > _MOST_INLINE:
+    if _needs_pipes(params, data, limit):
         return None
     inline = {**params, "encoding": "base64", "max_output": limit}
     if data:
@@ -199,8 +244,9 @@ class OpenCell:
         self.changes: Changes | None = None
         self.held_back: HeldBack | None = None
         self.failed = False
+        self.is_blind = False  # Its denials go to a model, and must tell nothing about files that the cell cannot see.
         self._id = found["id"]
-        self.connections = ConnectionPool(self._attach)
+        self.connections = ConnectionPool(self._attach, path)
         self._to_daemon = ConnectionPool(lambda wait: daemon.connect(wait, path, start=False))
         self._path = path
         self._owners = [owner] if owner else []
@@ -234,6 +280,12 @@ class OpenCell:
         cell.connections.keep(connection)
         return cell
 
+    def ask_through(self, prompt: Prompt) -> bool:
+        """Put the questions of `ask` to this prompt, in place of the terminal. Return whether there can be any."""
+        if self._decider:
+            self._decider.prompt = prompt
+        return self._decider is not None
+
     def _check_open(self) -> None:
         if self._closed:
             raise CellLost(f"the cell {self.name!r} has ended", "Open a new one.")
@@ -254,11 +306,27 @@ class OpenCell:
         result = await self.connections.use(wait, "exec", params, data, limit, text)
         if self._decider:
             self._decider.raise_error()
-        if not self._has_gate:
-            return result
-        with suppress(NotFound, CellLost):  # It may have ended just now, and the result still counts.
-            result.denials = make_denials(await self.call_daemon(wait, "cell.denials", since=began))
+        if self._has_gate or type(result.denials) is Unfetched:
+            result.denials = await self.denials(wait, began)
+        if result.exit_code and _needs_pipes(params, checked_input(data, limit), limit):
+            await add_leads(partial(self._fetch_leads, wait), result, params)
         return result
+
+    async def add_denials(
+        self, wait: Wait, result: Result[Any], since: float, params: dict[str, Any], tail: Tail
+    ) -> None:
+        """Complete a spawned command's result. One that has succeeded does not wait for the gate's list."""
+        if type(result.denials) is Unfetched or (self._has_gate and result.exit_code):
+            result.denials = await self.denials(wait, since)
+        await add_leads(partial(self._fetch_leads, wait), result, params, tail)
+
+    async def _fetch_leads(self, wait: Wait, params: dict[str, Any]) -> Any:
+        return await self.call_daemon(wait, "policy.denials", blind=self.is_blind, **params)
+
+    async def denials(self, wait: Wait, since: float) -> list[Denial]:
+        with suppress(NotFound, CellLost):  # It may have ended just now, and the result still counts.
+            return make_denials(await self.call_daemon(wait, "cell.denials", since=since, blind=self.is_blind))
+        return []
 
     async def tighten(self, wait: Wait, policy: Mapping[str, object]) -> None:
         await self.call_daemon(wait, "cell.tighten", policy=resolve_values(policy))
@@ -285,13 +353,14 @@ class OpenCell:
     async def call_daemon(self, wait: Wait, method: str, **params: object) -> Any:
         """Make a request about this cell through the daemon, which checks the monitor's answer."""
         self._check_open()
-        connection = self._to_daemon.take_idle() or await self._to_daemon.connect(wait)
-        try:
-            answer = await connection.call(wait, method, {"cell": self._id, **params})
-        except BaseException:
-            connection.close()
-            raise
-        self._to_daemon.keep(connection)
+        with await take_turn(wait, self._path, (self._path, "calls"), CALL):
+            connection = self._to_daemon.take_idle() or await self._to_daemon.connect(wait)
+            try:
+                answer = await connection.call(wait, method, {"cell": self._id, **params})
+            except BaseException:
+                connection.close()
+                raise
+            self._to_daemon.keep(connection)
         return answer
 
     async def close(self, wait: Wait) -> None:

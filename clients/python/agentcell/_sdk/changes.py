@@ -5,10 +5,12 @@ from __future__ import annotations
 import binascii
 import os
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from agentcell._rpc import daemon
+from agentcell._sdk.admission import CALL, take_turn
 from agentcell._sdk.results import Change, Changes, from_reply, make_changes
 from agentcelld.protocol.caller import places
 from agentcelld.protocol.caller.values import word
@@ -59,12 +61,10 @@ class RefMove:
 
 
 async def ask(wait: Wait, method: str, on_notice: OnNotice | None = None, **params: object) -> Any:
-    connection = await daemon.connect(wait, places.socket_path())
-    try:
+    path = places.socket_path()
+    with await take_turn(wait, path, (path, "changes"), CALL), closing(await daemon.connect(wait, path)) as connection:
         connection.on_notice = on_notice
         return await connection.call(wait, f"changes.{method}", params)
-    finally:
-        connection.close()
 
 
 def as_words(paths: Paths) -> list[object]:

@@ -31,6 +31,8 @@ class _Result(Struct):
     layers: list[str]
     cpu_ms: float
     peak_memory: int
+    changes_full: bool = False
+    notes: list[str] = []
     # A result that has one of these fails to decode, and so goes to the general code.
     denials: None = None
     changes: None = None
@@ -44,6 +46,7 @@ class _Reply(Struct):
 
 _encode = json.Encoder(enc_hook=str.__str__).encode  # The hook takes subclasses of str, and raises for any other type.
 _decode = json.Decoder(_Reply).decode
+_MOST_UNQUEUED = 16  # Further threads go through the general code, which makes them wait their turn.
 _pools: dict[object, ConnectionPool] = {}  # They are keyed by what decides the daemon's address.
 
 
@@ -63,12 +66,14 @@ def run(
     pool: ConnectionPool, params: dict[str, Any], data: bytes | str | None, limit: int | None, text: bool
 ) -> Result[Any] | None:
     """Return None if the command has not been run."""
-    if not (inline := inline_params(params, checked_input(data, limit), limit)) or not (connection := pool.take_idle()):
+    inline = inline_params(params, checked_input(data, limit), limit)
+    if not inline or len(pool.unqueued) >= _MOST_UNQUEUED or not (connection := pool.take_idle()):
         return None
     # msgspec would send NaN as null, which means no limit. So it gets only values that the client has checked.
     timeout = params.get("timeout", 1)
     is_checked = not params.get("policy") and type(timeout) in (int, float) and 0 < timeout < 2**31
     result: Result[Any]
+    pool.unqueued.append(None)
     try:
         received = connection.round_trip("exec", inline, _encode if is_checked else codec.dumps)
         try:
@@ -81,7 +86,7 @@ def run(
             stderr: Any = got.stderr.decode(errors="replace") if text else got.stderr
             result = Result(
                 got.exit_code, got.signal, stdout, stderr, got.timed_out, got.oom_killed, got.truncated,
-                got.duration_ms, got.layers, got.cpu_ms, got.peak_memory, [],
+                got.duration_ms, got.layers, got.cpu_ms, got.peak_memory, [], None, None, got.changes_full, got.notes,
             )  # fmt: skip
         else:
             connection.resume(received)
@@ -91,5 +96,7 @@ def run(
         if isinstance(error, RequestNotRead):
             return None
         raise
+    finally:
+        pool.unqueued.pop()
     pool.keep(connection)
     return result

@@ -6,18 +6,21 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from agentcell._rpc import daemon
 from agentcell._rpc.connection import Connection, checked_result
 from agentcell._rpc.params import exec_params
-from agentcell._sdk.cells import Argv, Path, checked_input, prepare
+from agentcell._sdk.admission import Need, take_turn
+from agentcell._sdk.cells import Argv, Path, checked_input, daemon_pool, fetch_leads, need_of, prepare
+from agentcell._sdk.leads import add_leads
 from agentcell._sdk.results import PipelineResult, Result, join_results, make_result
 from agentcell._streams.stdio import Stdio
 from agentcelld.common.capture import Capture
 from agentcelld.common.stream import close_all
 from agentcelld.protocol.caller import places
-from agentcelld.protocol.errors import Busy, Error
+from agentcelld.protocol.errors import Error
 
 if TYPE_CHECKING:
     from agentcell._decide.decider import Decider
@@ -84,28 +87,25 @@ class _RunningStage:
 async def run_pipeline(
     wait: Wait, stages: Sequence[Stage], data: bytes | str | None, timeout: float | None, limit: int | None, text: bool
 ) -> PipelineResult[Any]:
-    data = checked_input(data, limit)
-    with ExitStack() as stack:  # It closes the last stage first, so that none sees its input end.
+    data, path = checked_input(data, limit), places.socket_path()
+    prepared = [prepare(wait, stage.policy) for stage in stages]
+    need = Need(*map(sum, zip(*(need_of(policy, pipes=True) for policy, _ in prepared), strict=True)))
+    # The stack closes the last stage first, so that none sees its input end.
+    with await take_turn(wait, path, daemon_pool(path), need), ExitStack() as stack:
         running: list[_RunningStage] = []
-        for stage in stages:
-            policy, decider = prepare(wait, stage.policy)
-            params = stage.command | policy | ({} if timeout is None else {"timeout": timeout})
-            running.append(one := _RunningStage(await daemon.connect(wait, places.socket_path()), params, decider))
+        shared: dict[str, Any] = {} if timeout is None else {"timeout": timeout}
+        for stage, (policy, decider) in zip(stages, prepared, strict=True):
+            running.append(one := _RunningStage(await daemon.connect(wait, path), stage.command | policy, decider))
             stack.callback(one.close)
-            if len(running) == 1:
-                await _check_capacity(wait, one.connection, len(stages))
+            if len(running) == 1 < len(stages):  # Pipelines that each got only some cells would wait for each other.
+                shared["reservation"] = await one.connection.call(wait, "pool.reserve", {"cells": len(stages)})
         _connect_pipes(running, data, limit)
         for one in running:
-            one.stdio.send(one.connection, "exec", one.params)
-        return join_results(await _gather(wait, running, text), limit)
-
-
-async def _check_capacity(wait: Wait, connection: Connection, count: int) -> None:
-    if count > 1 and count > (most := (await connection.call(wait, "pool.status", {}))["max_cells"]):
-        raise Busy(
-            f"the pipeline needs {count} cells at once, and the daemon allows {most}",
-            "Use fewer stages, or start the daemon with a higher --max-cells.",
-        )
+            one.stdio.send(one.connection, "exec", one.params | shared)
+        results = await _gather(wait, running, text)
+    for one, result in zip(running, results, strict=True):
+        await add_leads(partial(fetch_leads, wait, path), result, one.params)
+    return join_results(results, limit)
 
 
 def _connect_pipes(running: list[_RunningStage], data: bytes, limit: int | None) -> None:
@@ -127,7 +127,8 @@ async def _gather(wait: Wait, running: list[_RunningStage], text: bool) -> list[
                 results[one] = one.result(text)
             except Error as error:
                 error.add_note(f"In stage {running.index(one) + 1} of {len(running)}.")
-                await _kill(wait, left)
+                if not one.connection.failure:
+                    await _kill(wait, left)
                 raise
     return [results[one] for one in running]
 
@@ -140,11 +141,12 @@ async def _step(wait: Wait, running: list[_RunningStage]) -> list[_RunningStage]
     interest = dict(wanted for _, wanted in pumps)
     for one in running:
         interest |= one.connection.interest()
-    ready = await wait(interest)
+    ready = await wait(interest, running[0].connection.tick)
     for pump, (fd, _) in pumps:
         if fd in ready:
             pump.step()
-    return [one for one in running if one.connection.stream.fd in ready and one.connection.advance()]
+    woken = [one for one in running if one.connection.stream.fd in ready or one.connection.is_due()]
+    return [one for one in woken if one.connection.advance()]
 
 
 async def _kill(wait: Wait, running: list[_RunningStage]) -> None:

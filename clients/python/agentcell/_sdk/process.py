@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import threading
 import time
@@ -9,9 +10,11 @@ from typing import IO, Any, Self
 
 from agentcell._rpc.connection import Connection, checked_result
 from agentcell._rpc.waiting import READ, WRITE, blocking, poll, run_blocking
-from agentcell._sdk.cells import Argv
+from agentcell._sdk.cells import Argv, OpenCell
 from agentcell._sdk.results import Result, make_result, returncode
+from agentcell._streams.overheard import OverheardPipe
 from agentcell._streams.stdio import Stdio
+from agentcell._streams.tail import Tail
 from agentcelld.common.pipes import is_pipe
 from agentcelld.common.stream import close_all
 from agentcelld.protocol.errors import InvalidRequest
@@ -27,6 +30,7 @@ class Process:
 
     def __init__(
         self,
+        cell: OpenCell,
         connection: Connection,
         argv: Argv,
         params: dict[str, Any],
@@ -35,6 +39,9 @@ class Process:
         running: set[Process],
     ) -> None:
         self.args = argv
+        self._cell, self._params, self._began = cell, params, time.time()
+        self._tail = Tail(is_known=False)
+        self._errors: OverheardPipe | None = None
         self._text = text
         self._running = running
         self._connection = connection
@@ -45,7 +52,8 @@ class Process:
         self._output = (bytearray(), bytearray())
         stdio, borrowed = Stdio(), list[int]()
         try:
-            files = [self._open(stdio, stream, borrowed) for stream in streams]
+            errors_at = 1 if streams[2] == STDOUT else 2
+            files = [self._open(stdio, stream, borrowed, errors_at) for stream in streams]
             stdio.send(connection, "exec", params)
         except BaseException:
             stdio.close()
@@ -60,8 +68,12 @@ class Process:
         running.add(self)  # As with Popen, dropping it does not kill the command.
         threading.Thread(target=self._watch, args=(stdio, borrowed), daemon=True).start()
 
-    def _open(self, stdio: Stdio, stream: Stream, borrowed: list[int]) -> IO[Any] | None:
+    def _open(self, stdio: Stdio, stream: Stream, borrowed: list[int], errors_at: int) -> IO[Any] | None:
         number = len(stdio.theirs)
+        if stream == PIPE and number == errors_at:
+            self._errors, self._tail.is_known = OverheardPipe(stdio.pipe(), self._tail), True
+            file = io.BufferedReader(self._errors)
+            return io.TextIOWrapper(file, encoding="utf-8", errors="replace") if self._text else file
         if stream == PIPE:
             mode = "r" if number else "w"
             if self._text:
@@ -81,14 +93,18 @@ class Process:
         stdio.connect(borrowed[-1])
         if number and is_pipe(borrowed[-1]):
             os.close(borrowed.pop())
+        elif number == errors_at:
+            self._tail.follow(stdio.pumps[-1])
         return None
 
     def _watch(self, stdio: Stdio, borrowed: list[int]) -> None:
         """Pump the streams that are not plain pipes until the command ends, and record its result."""
         try:
-            self._outcome = make_result(
-                checked_result(run_blocking(stdio.wait(blocking, self._connection))), b"", b"", self._text
-            )
+            reply = checked_result(run_blocking(stdio.wait(blocking, self._connection)))
+            self._outcome = make_result(reply, b"", b"", self._text)
+            if self._errors and self._outcome.exit_code:
+                self._errors.note_unread()
+            run_blocking(self._cell.add_denials(blocking, self._outcome, self._began, self._params, self._tail))
         except Exception as error:
             self._outcome = error
         finally:

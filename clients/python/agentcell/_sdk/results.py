@@ -13,12 +13,23 @@ T = TypeVar("T")
 
 @dataclass(slots=True, frozen=True)
 class Denial:
-    """Something that the gate refused. The text may come from the cell."""
+    """Something that the cell was refused. The text may come from the cell."""
 
     target: str
+    """A path, a host with its port, a request or a system call."""
     reason: str
     allow: str | None
-    """The flag that would allow it, if any would."""
+    """The flag that would allow it, if any would, quoted for a shell."""
+    kind: str = "connect"
+    """read, write, connect, request or call."""
+    credential: str | None = None
+    """What that flag would give away, if it is a credential."""
+    program: str | None = None
+    """The program that was refused, where that is known."""
+
+
+class Unfetched(list[Denial]):
+    """Stands for the denials of an open cell's command, whose monitor has said that the daemon may know of some."""
 
 
 @dataclass(slots=True, frozen=True)
@@ -99,11 +110,15 @@ class Result(Generic[AnyStr]):
     peak_memory: int
     """In bytes."""
     denials: list[Denial]
-    """What the gate refused the cell while the command ran."""
+    """What the cell was refused while the command ran, with the likeliest cause of a failure first."""
     changes: Changes | None = None
     """Set for a fresh cell with an overlay."""
     held_back: HeldBack | None = None
     """Set for a fresh cell that changed protected files in place."""
+    changes_full: bool = False
+    """The command was killed because the cell's changes outgrew `changes_size`."""
+    notes: list[str] = field(default_factory=list)
+    """What came out otherwise than it would outside a cell, and what to do about it."""
 
 
 @dataclass(slots=True)
@@ -149,9 +164,11 @@ def make_result(reply: dict[str, Any], stdout: bytes, stderr: bytes, text: bool)
         reply["layers"],
         reply["cpu_ms"],
         reply["peak_memory"],
-        make_denials(reply["denials"]) if "denials" in reply else [],
+        (make_denials(reply["denials"]) or Unfetched()) if "denials" in reply else [],
         make_changes(reply["changes"]) if "changes" in reply else None,
         from_reply(HeldBack, reply["held_back"]) if "held_back" in reply else None,
+        reply.get("changes_full") is True,
+        list(reply.get("notes", ())),
     )
 
 
@@ -169,6 +186,8 @@ def join_results(stages: list[Result[Any]], limit: int | None) -> PipelineResult
         stderr=joined,
         timed_out=any(stage.timed_out for stage in stages),
         oom_killed=any(stage.oom_killed for stage in stages),
+        changes_full=any(stage.changes_full for stage in stages),
+        notes=[note for stage in stages for note in stage.notes],
         truncated=stderr.truncated or any(stage.truncated for stage in stages),
         duration_ms=max(stage.duration_ms for stage in stages),
         layers=[layer for layer in last.layers if all(layer in stage.layers for stage in stages)],
@@ -192,7 +211,7 @@ def _malformed() -> CellLost:
 
 
 def make_denials(found: list[dict[str, Any]]) -> list[Denial]:
-    return [from_reply(Denial, one) for one in found]
+    return [from_reply(Denial, {"kind": "connect", "credential": None, "program": None} | one) for one in found]
 
 
 def make_changes(found: dict[str, Any]) -> Changes:
@@ -246,7 +265,7 @@ _NOTES = {
     errno.EINVAL: "Only regular files can be read and written.",
     errno.EFBIG: "Raise `max_size`.",
     errno.ENOMEM: "Raise `mem`, or write to a grant.",
-    errno.ENOSPC: "Raise `tmp_size`, or write to a grant.",
+    errno.ENOSPC: "Raise `mem` or `tmp_size`, or write to a grant.",
 }
 
 

@@ -5,13 +5,18 @@ from __future__ import annotations
 import _socket
 import os
 import stat
+import time
 
 from agentcell._rpc.waiting import READ, WRITE, poll
 from agentcelld.common.capture import Capture
+from agentcelld.common.pipes import enlarge, tee, unread
 from agentcelld.protocol.errors import Error
+from agentcelld.protocol.symptoms import KEPT_OUTPUT
 
 _CHUNK = 2**16
 _MOST_BUFFERED = 2**20  # the largest that a command can make a pipe
+_ATOMIC = 4096  # PIPE_BUF
+_GATHERING = 0.0003  # seconds for which a flood may pile up, so that each small write does not wake this process
 
 
 class Pump:
@@ -81,9 +86,9 @@ class PipeReader(Pump):
         while room > 0 and self.fd >= 0 and (count := self._read()):
             room -= count
 
-    def _read(self) -> int:
+    def _read(self, most: int = _CHUNK) -> int:
         try:
-            chunk = os.read(self.fd, _CHUNK)
+            chunk = os.read(self.fd, most)
         except BlockingIOError:
             return 0
         if chunk:
@@ -116,6 +121,7 @@ class OutputRelay(PipeReader):
         self._is_socket = stat.S_ISSOCK(os.fstat(target).st_mode)
         self._pending = b""
         self._failure = ""
+        self.tail = b""  # the end of what it has copied
 
     def interest(self) -> tuple[int, int] | None:
         return (self._target, WRITE) if self._pending else super().interest()
@@ -128,6 +134,7 @@ class OutputRelay(PipeReader):
 
     def deliver(self, chunk: bytes) -> None:
         data = self._pending + chunk
+        self.tail = (self.tail + chunk[-KEPT_OUTPUT:])[-KEPT_OUTPUT:]
         try:
             self._pending = data[self._write(data) :]
         except BlockingIOError:
@@ -154,3 +161,68 @@ class OutputRelay(PipeReader):
             self.deliver(b"")
         if self._failure:
             raise Error(f"cannot write the command's output: {self._failure}", "Some of it is lost.")
+
+
+class PipeRelay(OutputRelay):
+    """Relays to another pipe, which may have other writers. A write that was atomic stays so.
+
+    What fits into one such write is copied. More is handed over in the kernel's own buffers, and only its end is read.
+    """
+
+    def __init__(self, fd: int, target: int) -> None:
+        super().__init__(fd, target)
+        self._moved = 0
+        self._null = -1
+        self._is_full = False
+
+    def interest(self) -> tuple[int, int] | None:
+        return (self._target, WRITE) if self._is_full else super().interest()
+
+    def step(self) -> None:
+        self._is_full = False
+        if self._pending:
+            self.deliver(b"")
+        elif (count := self._unread()) > _ATOMIC:
+            self._move()
+        else:
+            self._read(count or _ATOMIC)
+
+    def finish(self) -> None:
+        end = self._moved + self._unread()
+        while self._pending or (self._moved < end and self._unread() > _ATOMIC):
+            poll({self._target: WRITE})
+            self.step()
+        super().finish()
+
+    def _unread(self) -> int:
+        """A command that prints nothing here is spared the import that counting takes."""
+        has_any = self.fd >= 0 and (self.tail or poll({self.fd: READ}, 0).get(self.fd, 0) & READ)
+        return unread(self.fd) if has_any else 0
+
+    def _move(self) -> None:
+        if self._null < 0:
+            self._null = os.open(os.devnull, os.O_WRONLY)
+        try:
+            count = tee(self.fd, self._target)
+        except BlockingIOError:
+            self._is_full = True
+            return
+        except OSError:
+            self._read()  # Its write meets the same error.
+            return
+        if self._moved < _MOST_BUFFERED <= self._moved + count:  # Each pipeful costs a switch to this process.
+            enlarge(self.fd)
+            enlarge(self._target)
+        self._moved += count
+        is_eager = self._moved > _MOST_BUFFERED and count < _MOST_BUFFERED // 4
+        while count > KEPT_OUTPUT:
+            count -= os.splice(self.fd, self._null, count - KEPT_OUTPUT)
+        self.tail = (self.tail + os.read(self.fd, count))[-KEPT_OUTPUT:]
+        if is_eager:
+            time.sleep(_GATHERING)
+
+    def release(self) -> None:
+        super().release()
+        if self._null >= 0:
+            null, self._null = self._null, -1
+            os.close(null)

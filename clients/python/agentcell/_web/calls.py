@@ -29,7 +29,7 @@ async def follow(method: str, **params: object) -> AsyncGenerator[list[dict[str,
         connection.send(method, params)
         over = False
         while not over:
-            await wait(connection.interest())
+            await wait(connection.interest(), connection.tick)
             over = connection.advance()
             if notices:
                 yield notices.copy()

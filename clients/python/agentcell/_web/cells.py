@@ -89,8 +89,8 @@ async def execute(cell: Cell, params: dict[str, Any]) -> AsyncGenerator[list[dic
     async with aclosing(follow("exec", **{"stdin": "", **params}, cell=cell.handle)) as batches:
         async for batch in batches:
             if result := batch[-1].get("result"):
-                result["denials"] = []
+                has_any, result["denials"] = cell.has_gate or "denials" in result, []
                 with suppress(NotFound, CellLost):  # It may have ended just now, and the result still counts.
-                    if cell.has_gate:
-                        result["denials"] = await call("cell.denials", cell=cell.handle, since=began)
+                    if has_any:
+                        result["denials"] = await call("cell.denials", cell=cell.handle, since=began, blind=True)
             yield batch

@@ -18,6 +18,7 @@ _STATUSES = {
     "not_found": 404,
     "conflict": 409,
     "busy": 429,
+    "unresponsive": 503,
     "unsupported": 501,
     "cell_lost": 502,
 }

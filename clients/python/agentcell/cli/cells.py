@@ -28,6 +28,8 @@ def tighten(parsed: flags.Arguments) -> int:
 
 
 def rm(parsed: flags.Arguments) -> int:
+    from agentcell.cli.detach import sockets
+
     connection, status = running_daemon(), 0
     for name in parsed.words:
         try:
@@ -40,8 +42,11 @@ def rm(parsed: flags.Arguments) -> int:
                 report_changes(ended["changes"])
                 status = FAILED if ended["changes"]["error"] else status
         except NotFound as error:
-            say(str(error))
-            status = FAILED
+            if not sockets.end(name):
+                say(str(error))
+                status = FAILED
+        else:
+            sockets.end(name)
     return status
 
 
@@ -111,8 +116,10 @@ def watch(parsed: flags.Arguments) -> int:
 
     connection.on_notice = show
     call(connection, "events.watch", cell=parsed.words[0] if parsed.words else None, only=only)
-    connection.reply = None
+    connection.expect()
     while not connection.advance():
         print(end="", flush=True)
-        poll(connection.interest())
+        poll(connection.interest(), connection.tick)
+    if connection.failure:
+        raise connection.failure
     return 0

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -38,7 +39,7 @@ def main(parsed: flags.Arguments) -> int:
     if action == "ls":
         _list(parsed.options)
     elif action == "abort":
-        _abort(parsed.options, words)
+        abort(parsed.options, words)
     else:
         has_id = bool(words) and (action == "undo" or is_id(words[0]))
         ident, paths = (words[0], words[1:]) if has_id else (only_candidate(action, *words[:1]), words)
@@ -48,11 +49,11 @@ def main(parsed: flags.Arguments) -> int:
 
             diff(parsed.options, ident, **chosen)
         else:
-            _apply(action, parsed.options, tell=not has_id, id=ident, **chosen)
+            apply(action, parsed.options, tell=not has_id, id=ident, **chosen)
     return 0
 
 
-def _where(paths: list[str]) -> dict[str, object]:
+def _where(paths: list[str]) -> dict[str, Any]:
     try:
         return {"paths": changes.as_words(paths), "cwd": word(os.getcwd())}
     except FileNotFoundError:  # The working folder has been removed, perhaps by an undo.
@@ -67,17 +68,20 @@ def _list(options: dict[str, Any]) -> None:
         print(changesets_table(found))
 
 
-def _abort(options: dict[str, Any], idents: list[str]) -> None:
+def abort(options: dict[str, Any], idents: list[str]) -> None:
     for ident in idents or [only_candidate("abort")]:
         _ProgressBar().ask("abort", id=ident, **options)
         if not idents:
             say(f"aborted {ident}")
 
 
-def _apply(action: str, options: dict[str, Any], tell: bool, **params: object) -> None:
-    """With `tell`, the user gave no id, and is told which changeset was taken."""
+def apply(
+    action: str, options: dict[str, Any], tell: bool, tidy: Callable[[Any], Any] | None = None, **params: object
+) -> None:
+    """With `tell`, the user gave no id, and is told which changeset was taken. `tidy` gets the outcome first."""
     switches = {name: value for name, value in options.items() if name != "json"}
     outcome = _ProgressBar().ask(action, **params, **switches)
+    outcome = tidy(outcome) if tidy else outcome
     if options.get("json"):
         return print(json.dumps(outcome))
     if tell:

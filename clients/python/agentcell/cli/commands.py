@@ -41,6 +41,24 @@ _RUNNING = {
 }
 
 COMMANDS = {
+    "agent": Command(
+        "agent.agent",
+        "[NAME] [policy] [options] [-- ARGS...]",
+        "Run a coding agent on the repository that you are in. With no NAME, list the agents.",
+        """
+        agentcell agent claude
+        agentcell agent codex --changes keep --registries -- resume --last
+        agentcell agent gemini --print-profile > ~/.config/agentcell/agents/mine.toml
+        """,
+        {
+            "print_profile": ("switch", "", "print the agent's profile, to read or copy it"),
+            "forget": ("switch", "", "remove the history and settings that the agent has kept for this project"),
+            "timeout": _RUNNING["timeout"],
+            "json": ("switch", "", "print the list as JSON; with NAME, capture the output and print the result"),
+        },
+        (0, 1),
+        policy=True,
+    ),
     "run": Command(
         "run.run",
         "[policy] [options] [-- CMD...]",
@@ -52,7 +70,11 @@ COMMANDS = {
         agentcell run --egress api.example.com --secret API_KEY@api.example.com -- agent
         agentcell run --ro data.csv --timeout 10 -- python3 - < analyse.py
         """,
-        {**_RUNNING, "standalone": ("switch", "", "use a private daemon that ends with the command")},
+        {
+            **_RUNNING,
+            "name": ("word", "NAME", "name the cell; on a terminal, the command can then be detached with Ctrl-^"),
+            "standalone": ("switch", "", "use a private daemon that ends with the command"),
+        },
         policy=True,
     ),
     "create": Command(
@@ -73,6 +95,17 @@ COMMANDS = {
         """,
         {**_RUNNING, "env": ("variables", "K[=V]", "set a variable; K alone passes your value")},
         words=(0, 1),
+    ),
+    "attach": Command(
+        "attach.attach",
+        "[NAME]",
+        "Return to a command whose terminal was closed or detached. Ctrl-^ (Ctrl-6) detaches.",
+        """
+        agentcell run --name build --project . -- make
+        agentcell attach build
+        """,
+        {},
+        (0, 1),
     ),
     "ls": Command("listing.ls", "[--json]", "List the cells in use, and what each uses.", "agentcell ls --json", _JSON),
     "top": Command(
@@ -96,6 +129,35 @@ COMMANDS = {
         """,
         _JSON,
         (0, 1),
+        policy=True,
+    ),
+    "why": Command(
+        "why.why",
+        "PATH|HOST:PORT|SYSCALL [policy] [--json]",
+        "Say whether a policy allows something, by which rule, and what flag would. It runs nothing.",
+        """
+        agentcell why ~/.config/tool/settings.toml --project .
+        agentcell why api.example.com:443 --profile agent
+        agentcell why ptrace
+        """,
+        _JSON,
+        (1, 1),
+        policy=True,
+    ),
+    "learn": Command(
+        "learn.learn",
+        "[--out FILE] [--yes] [policy] -- CMD...",
+        "Write the profile that a command needs. It runs the command again after each thing that you allow.",
+        """
+        agentcell learn --out build.toml --project . -- make
+        agentcell run --profile build.toml -- make
+        """,
+        {
+            "out": ("word", "FILE", "where to write the profile (standard output)"),
+            "yes": ("switch", "", "allow reads and hosts without asking; never credentials, writes or system calls"),
+            "timeout": ("word", "S", "end each run after S seconds"),
+            "cwd": _RUNNING["cwd"],
+        },
         policy=True,
     ),
     "changes": Command(

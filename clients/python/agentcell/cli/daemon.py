@@ -1,20 +1,23 @@
 """Reaching the daemon from a subcommand, and `agentcell status` and `agentcell stop`."""
 
 import json
+import signal
+from contextlib import suppress
 from typing import Any
 
+from agentcell._rpc import daemon, liveness
 from agentcell._rpc.connection import Connection
-from agentcell._rpc.waiting import READ, blocking, poll, run_blocking
-from agentcelld.protocol.caller import address, flags, places
-from agentcelld.protocol.errors import Error, NotFound
+from agentcell._rpc.waiting import PATIENCE, READ, blocking, poll, run_blocking
+from agentcelld.protocol.caller import flags, places
+from agentcelld.protocol.errors import Error, NotFound, Unresponsive
 
 _STOP_TIMEOUT = 30.0
+_LAST_CHANCE = 1.0  # for a wedged daemon to end by itself
 
 
 def running_daemon() -> Connection | None:
     """Connect without the handshake, so that a daemon of any version can be listed and stopped."""
-    sock = address.connect(places.socket_path())
-    return Connection(sock) if sock else None
+    return run_blocking(daemon.reach(blocking, places.socket_path()))
 
 
 def required_daemon() -> Connection:
@@ -39,11 +42,40 @@ def status(parsed: flags.Arguments) -> int:
 
 
 def stop(_parsed: flags.Arguments) -> int:
-    if connection := running_daemon():
-        from agentcelld.kernel.fds import pidfd_open  # It loads ctypes, which the other subcommands can do without.
+    from agentcell.cli.detach import sockets
 
-        daemon = pidfd_open(call(connection, "pool.status")["pid"])
-        call(connection, "pool.stop")
-        if not poll({daemon: READ}, _STOP_TIMEOUT):
-            raise Error("the daemon has not ended yet", "A process in a cell may be stuck in the kernel.")
+    try:
+        return _stop_daemon()
+    finally:
+        sockets.end()
+
+
+def _stop_daemon() -> int:
+    from agentcelld.kernel.fds import pidfd_open  # It loads ctypes, which the other subcommands can do without.
+
+    path = places.socket_path()
+    if liveness.is_stopped(pid := liveness.listener_pid(path)) and liveness.is_daemon(pid):
+        return _force(pidfd_open(pid), PATIENCE)
+    try:
+        if connection := running_daemon():
+            pidfd = pidfd_open(call(connection, "pool.status")["pid"])
+            call(connection, "pool.stop")
+            if not poll({pidfd: READ}, _STOP_TIMEOUT):
+                return _force(pidfd, 0)
+    except Unresponsive:
+        if not liveness.is_daemon(pid := liveness.listener_pid(path)):
+            raise Unresponsive(f"what listens on {path} (pid {pid}) does not answer", "End it yourself.") from None
+        return _force(pidfd_open(pid), _LAST_CHANCE)
     return 0
+
+
+def _force(pidfd: int, grace: float) -> int:
+    """End a daemon that cannot be asked to. No cell outlives it, even when it is killed."""
+    from agentcelld.kernel.fds import pidfd_send_signal
+
+    for number, seconds in ((signal.SIGTERM, 0), (signal.SIGCONT, grace), (signal.SIGKILL, PATIENCE)):
+        with suppress(ProcessLookupError):
+            pidfd_send_signal(pidfd, number)
+        if poll({pidfd: READ}, seconds):
+            return 0
+    raise Error("the daemon has not ended yet", "It may be stuck in the kernel, waiting for a disk.")

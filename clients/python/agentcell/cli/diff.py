@@ -17,6 +17,14 @@ _HUNK_COLOURS = {"@": "36", "+": "32", "-": "31"}
 _BOLD, _YELLOW = "1", "33"
 
 
+def summary(ident: str, params: dict[str, object] | None = None) -> str:
+    """Return a line for each ref that moves, and for each path unless `params` leaves the files out."""
+    found = _collect(params := params or {"id": ident})
+    lines = list(ref_lines(found["refs"], found["notes"]))
+    lines += _stat(ident, found["entries"]) if params.get("files", True) else []
+    return "".join(f"{line}\n" for line in lines)
+
+
 def diff(options: dict[str, Any], ident: str, **params: object) -> None:
     params |= {"id": ident, "all": bool(options.get("all"))}
     if options.get("refs"):
@@ -25,10 +33,7 @@ def diff(options: dict[str, Any], ident: str, **params: object) -> None:
         return print(json.dumps(_collect(params)["refs" if options.get("refs") else "entries"]))
     with paged(options.get("pager", True)) as write:
         if options.get("stat") or options.get("refs"):
-            found = _collect(params)
-            lines = list(ref_lines(found["refs"], found["notes"]))
-            lines += [] if options.get("refs") else _stat(ident, found["entries"])
-            write("".join(f"{line}\n" for line in lines).encode())
+            write(summary(ident, params).encode())
             return None
         colour = options.get("color", is_full_terminal() and not os.environ.get("NO_COLOR"))
         show = _DiffPrinter(write, colour).write if colour or os.isatty(1) else write

@@ -15,9 +15,10 @@ from agentcelld.protocol.caller import flags
 from agentcelld.protocol.errors import Error, Unsupported, printable
 
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
-_LANDLOCK_GAPS = (
-    ("abstract sockets", 6, "6.12", "with --net host, a cell can connect to the host's abstract unix sockets"),
-    ("host sockets", 9, "7.1", "a cell can connect to a unix socket under a read-only grant"),
+# Each with the ABI from which Landlock closes them, and a policy that would otherwise show them.
+_HOST_SOCKETS: tuple[tuple[str, int, dict[str, object]], ...] = (
+    ("abstract sockets", 6, {"net": "host"}),
+    ("host sockets", 9, {"ro": ["/usr/bin"]}),
 )
 
 
@@ -72,6 +73,7 @@ def _examine(connection: Connection) -> Iterator[Check]:
     else:
         yield Check("seccomp", "missing", "a denied system call went through", "Use a kernel with seccomp filters.")
     yield from _landlock(connection, call(connection, "cell.inspect", policy={})["plan"]["landlock_abi"])
+    yield _supervisor(connection)
     yield from _limits(connection)
     yield _gate(connection)
     yield from _helper(connection)
@@ -98,11 +100,31 @@ def _landlock(connection: Connection, abi: int) -> Iterator[Check]:
         abi = 0
     else:
         yield Check("landlock", "ok", f"ABI {abi}; it refused to make a device node")
-    for name, needed, kernel, gap in _LANDLOCK_GAPS:
-        if abi >= needed:
-            yield Check(name, "ok", f"closed by Landlock, since ABI {needed}")
-        else:
-            yield Check(name, "weaker", gap, f"Linux {kernel} closes this. Until then, avoid such grants.")
+    for name, needed, policy in _HOST_SOCKETS:
+        try:
+            layers = _shell(connection, "true", **policy)["layers"] if abi < needed else ()
+        except Unsupported as error:
+            yield Check(name, "weaker", error.message, error.remedy)
+            continue
+        stand_in = "the supervisor" if "supervisor" in layers else "an overlay over each read-only grant"
+        yield Check(name, "ok", f"closed by {stand_in}" if abi < needed else f"closed by Landlock, since ABI {needed}")
+
+
+def _supervisor(connection: Connection) -> Check:
+    try:
+        _shell(connection, "true", audit=["exec"])
+    except Unsupported as error:
+        try:
+            call(connection, "cell.inspect", policy={"audit": ["exec"]})
+        except Unsupported:
+            gap = (
+                "the daemon has inherited a seccomp listener, so cells get none: writing in place, `hide`, `audit` and "
+                "deciding on programs are refused, and `ask` asks only about hosts"
+            )
+            remedy = "Use --changes, or start the daemon outside that filter. On WSL2, set networkingMode=NAT."
+            return Check("supervisor", "weaker", gap, remedy)
+        return Check("supervisor", "missing", error.message, error.remedy)
+    return Check("supervisor", "ok", "it answered a command's trapped calls")
 
 
 def _gate(connection: Connection) -> Check:

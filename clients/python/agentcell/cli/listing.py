@@ -13,7 +13,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from agentcell._rpc.waiting import READ, poll
+from agentcell.cli.attach import state_of
 from agentcell.cli.daemon import call, running_daemon
+from agentcell.cli.detach import sockets
 from agentcell.cli.output import duration, size, table
 from agentcelld.protocol.caller import flags
 
@@ -36,13 +38,42 @@ def _table(cells: Cells, cpu: Callable[[dict[str, Any]], str]) -> str:
             "tasks": str,
         }
         figures = ["?" if cell[key] is None else show(cell[key]) for key, show in shown.items()]
+        if cell["kind"] == "none":
+            figures = ["-"] * len(figures)
+        if has_terminals:
+            figures.append(_terminals(cell))
         return [cell["name"], cell["kind"], duration(cell["age_s"]), *figures, "; ".join(cell["running"])[:60]]
 
-    return table(["NAME", "KIND", "AGE", "COMMANDS", "CPU", "MEMORY", "TASKS", "RUNNING"], list(map(row, cells)))
+    has_terminals = any(cell.get("terminals") for cell in cells)
+    header = ["NAME", "KIND", "AGE", "COMMANDS", "CPU", "MEMORY", "TASKS", *["TERMINAL"] * has_terminals, "RUNNING"]
+    return table(header, list(map(row, cells)))
+
+
+def _terminals(cell: dict[str, Any]) -> str:
+    states = [f"{one['name']}: " * (one["name"] != cell["name"]) + state_of(one) for one in cell["terminals"]]
+    return ", ".join(states) or "-"
+
+
+def _with_terminals(cells: Cells) -> Cells:
+    """Add the commands that can be attached. One whose cell has ended gets a row of the kind `none`."""
+    by_name: dict[str, dict[str, Any]] = {cell["name"]: cell | {"terminals": []} for cell in cells}
+    for held in sockets.describe_all():
+        blank: dict[str, Any] = dict.fromkeys(["pid", "commands", "cpu_ms", "memory", "tasks"])
+        row = {
+            "name": held["cell"],
+            "kind": "none",
+            "age_s": held["age_s"],
+            **blank,
+            "layers": [],
+            "running": [],
+            "terminals": [],
+        }
+        by_name.setdefault(held["cell"], row)["terminals"].append(held)
+    return list(by_name.values())
 
 
 def ls(parsed: flags.Arguments) -> int:
-    cells = _cells()
+    cells = _with_terminals(_cells())
     if parsed.options.get("json"):
         print(json.dumps(cells))
     elif cells:

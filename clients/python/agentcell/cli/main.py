@@ -6,27 +6,14 @@ import os
 import sys
 
 from agentcell.cli.commands import COMMANDS
-from agentcell.cli.output import FAILED, say
+from agentcell.cli.output import exit_with
 from agentcelld.protocol.caller import flags
-from agentcelld.protocol.errors import Error, InvalidRequest, suggest
-
-_INTERRUPTED, _BROKEN_PIPE = 130, 141
+from agentcelld.protocol.errors import InvalidRequest, suggest
 
 
 def main() -> None:
     _fill_closed_stdio()
-    try:
-        status = _dispatch(sys.argv[1:])
-        if sys.stdout:
-            sys.stdout.flush()
-    except BrokenPipeError:
-        status = _BROKEN_PIPE
-    except (Error, OSError) as error:
-        status = FAILED
-        say(str(error))
-    except KeyboardInterrupt:
-        status = _INTERRUPTED
-    os._exit(status)  # An orderly shutdown would take a tenth of the whole run.
+    exit_with(lambda: _dispatch(sys.argv[1:]))
 
 
 def _fill_closed_stdio() -> None:
@@ -60,7 +47,7 @@ def _dispatch(argv: list[str]) -> int:
         usage = f"agentcell {name} {command.usage}"
         print(flags.help_text(usage, command.summary, command.options, command.policy, command.examples))
         return 0
-    if "CMD" not in command.usage:
+    if "[-- " not in command.usage and "CMD" not in command.usage:
         parsed.words += parsed.command or []
         if not command.words[0] <= len(parsed.words) <= command.words[1]:
             raise InvalidRequest(f"wrong arguments for {name}", f"Usage: agentcell {name} {command.usage}")

@@ -1,17 +1,42 @@
 """Messages and tables for people. Text that may come from a cell is made printable here."""
 
-import os
+from __future__ import annotations
 
-from agentcelld.protocol.errors import printable
+import os
+import sys
+
+from agentcelld.protocol.errors import Error, printable
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import NoReturn
 
 FAILED = 125  # The exit status when AgentCell itself fails or refuses.
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 
-def say(message: str) -> None:
+def say(message: str, end: str = "\n") -> None:
     try:
-        os.write(2, f"agentcell: {printable(message)}\n".encode())
+        os.write(2, f"agentcell: {printable(message)}{end}".encode())
     except OSError:
         pass
+
+
+def exit_with(work: Callable[[], int]) -> NoReturn:
+    """End this process with the status that `work` returns, or with a message if it fails."""
+    try:
+        status = work()
+        if sys.stdout:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        status = _BROKEN_PIPE
+    except (Error, OSError) as error:
+        status = FAILED
+        say(str(error))
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
+    os._exit(status)  # An orderly shutdown would take a tenth of the whole run.
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:

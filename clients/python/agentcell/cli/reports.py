@@ -1,12 +1,11 @@
-"""Telling the user about a cell's changes and denials, and what to type next."""
+"""Telling the user about a cell's changes, and what to type next."""
 
 import sys
 from typing import Any
 
 from agentcell._sdk.diffstat import count, stat_lines
-from agentcell.cli.daemon import call, required_daemon
 from agentcell.cli.output import say
-from agentcelld.protocol.errors import CellLost, NotFound, printable
+from agentcelld.protocol.errors import printable
 
 _MOST_NAMED = 10
 
@@ -63,19 +62,3 @@ def report_held_back(held: dict[str, Any]) -> None:
 def _listed(names: list[str]) -> str:
     rest = len(names) - _MOST_NAMED
     return ", ".join(names[:_MOST_NAMED]) + (f" and {rest} more" if rest > 0 else "")
-
-
-def fetch_denials(cell: str, since: float) -> Any:
-    try:
-        return call(required_daemon(), "cell.denials", cell=cell, since=since)
-    except (NotFound, CellLost):
-        return []
-
-
-def report_denials(denials: list[dict[str, Any]]) -> None:
-    distinct = list({denial["allow"] or str(denial): denial for denial in denials}.values())
-    for denial in distinct[:_MOST_NAMED]:
-        advice = f"; to allow it: {denial['allow']}" if denial["allow"] else ""
-        say(f"denied {denial['target']}: {denial['reason']}{advice}")
-    if distinct[_MOST_NAMED:]:
-        say(f"and {len(distinct) - _MOST_NAMED} more; `agentcell watch --only deny` shows each as it happens")

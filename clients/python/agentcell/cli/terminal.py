@@ -20,7 +20,38 @@ if TYPE_CHECKING:
     from agentcell._rpc.connection import Connection
 
 _SCREEN_SWITCHES = [b"\x1b[?%d%b" % (mode, state) for mode in (1049, 1047, 47) for state in (b"h", b"l")]
-_RECHECK_SECONDS = 0.2  # A shell may bring a running job to the foreground without any signal.
+RECHECK_SECONDS = 0.2  # A shell may bring a running job to the foreground without any signal.
+
+
+def is_in_foreground(tty: int) -> bool:
+    try:
+        return os.tcgetpgrp(tty) == os.getpgrp()
+    except OSError:  # It is not our controlling terminal, so job control does not apply.
+        return True
+
+
+def make_raw(tty: int) -> list[Any] | None:
+    """Return the modes to restore, or None if the terminal is gone."""
+    try:
+        saved, modes = termios.tcgetattr(tty), termios.tcgetattr(tty)
+        modes[0] &= ~(termios.BRKINT | termios.ICRNL | termios.INLCR | termios.IGNCR | termios.IXON)
+        modes[1] &= ~termios.OPOST
+        modes[3] &= ~(termios.ECHO | termios.ICANON | termios.IEXTEN | termios.ISIG)
+        modes[6][termios.VMIN], modes[6][termios.VTIME] = 1, 0
+        termios.tcsetattr(tty, termios.TCSANOW, modes)
+    except termios.error:
+        return None
+    return saved
+
+
+def write_all(tty: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(tty, data) :]
+        except BlockingIOError:
+            poll({tty: WRITE})
+        except OSError:
+            return
 
 
 class Terminal(Pump):
@@ -61,30 +92,13 @@ class Terminal(Pump):
         except termios.error:
             return self._size
 
-    def _in_foreground(self) -> bool:
-        try:
-            return os.tcgetpgrp(self._tty) == os.getpgrp()
-        except OSError:  # It is not our controlling terminal, so job control does not apply.
-            return True
-
     def refresh(self) -> None:
         """Catch up with a new size, or with a move to or from the foreground."""
         if (size := self._measure()) != self._size:
             self._size = size
             self._connection.control("exec.resize", rows=size[0], cols=size[1])
-        if self._exclusive and self._saved is None and not self._is_paused and self._in_foreground():
-            self._make_raw()
-
-    def _make_raw(self) -> None:
-        try:
-            self._saved, modes = termios.tcgetattr(self._tty), termios.tcgetattr(self._tty)
-            modes[0] &= ~(termios.BRKINT | termios.ICRNL | termios.INLCR | termios.IGNCR | termios.IXON)
-            modes[1] &= ~termios.OPOST
-            modes[3] &= ~(termios.ECHO | termios.ICANON | termios.IEXTEN | termios.ISIG)
-            modes[6][termios.VMIN], modes[6][termios.VTIME] = 1, 0
-            termios.tcsetattr(self._tty, termios.TCSANOW, modes)
-        except termios.error:
-            self._saved = None
+        if self._exclusive and self._saved is None and not self._is_paused and is_in_foreground(self._tty):
+            self._saved = make_raw(self._tty)
 
     def restore(self) -> None:
         if self._saved is not None:
@@ -98,7 +112,7 @@ class Terminal(Pump):
         if self._exclusive:
             return self._saved is not None
         try:
-            return self._in_foreground() and bool(termios.tcgetattr(self._tty)[3] & termios.ICANON)
+            return is_in_foreground(self._tty) and bool(termios.tcgetattr(self._tty)[3] & termios.ICANON)
         except termios.error:
             return False
 
@@ -110,7 +124,7 @@ class Terminal(Pump):
             return None
         if self._may_read():
             return self._keyboard, READ
-        _signal.setitimer(_signal.ITIMER_REAL, _RECHECK_SECONDS)
+        _signal.setitimer(_signal.ITIMER_REAL, RECHECK_SECONDS)
         return None
 
     def step(self) -> None:
@@ -134,7 +148,7 @@ class Terminal(Pump):
         if method == "exec.stopped":
             self.on_stopped()
         elif method == "exec.output":
-            self._show(data := binascii.a2b_base64(params["data"]))
+            write_all(self._screen, data := binascii.a2b_base64(params["data"]))
             seen, self._last_bytes = self._last_bytes + data, data[-8:]
             if b"\x1b[?" in seen and (last := max((seen.rfind(code), code) for code in _SCREEN_SWITCHES))[0] >= 0:
                 self._switch = last[1]
@@ -144,24 +158,22 @@ class Terminal(Pump):
         self.step()  # What has been typed is the command's.
         self._is_paused = True
         if self._switch.endswith(b"h"):
-            self._show(self._switch[:-1] + b"l")
+            write_all(self._screen, self._switch[:-1] + b"l")
 
     def __exit__(self, *_: object) -> None:
         self._is_paused = False
         if self._switch.endswith(b"h"):
-            self._show(self._switch)
+            write_all(self._screen, self._switch)
             self._size = rows, columns = self._size[0], max(self._size[1] - 1, 1)
             self._connection.control("exec.resize", rows=rows, cols=columns)
-        _signal.setitimer(_signal.ITIMER_REAL, _RECHECK_SECONDS)  # which brings back the true size
+        _signal.setitimer(_signal.ITIMER_REAL, RECHECK_SECONDS)  # which brings back the true size
 
-    def _show(self, data: bytes) -> None:
-        while data:
-            try:
-                data = data[os.write(self._screen, data) :]
-            except BlockingIOError:
-                poll({self._screen: WRITE})
-            except OSError:
-                return
+    def announce(self, line: str) -> None:
+        """Show a line of AgentCell's while the command runs. Over a full-screen program, it takes the top rows."""
+        if self._switch.endswith(b"h"):
+            write_all(self._screen, b"\x1b7\x1b[H\x1b[0;7m%b\x1b[K\x1b[0m\x1b8\a" % line.encode())
+        else:
+            write_all(self._screen, b"\r\n%b\r\n" % line.encode())
 
     def close(self) -> None:
         _signal.setitimer(_signal.ITIMER_REAL, 0)

@@ -88,6 +88,7 @@ function render({ stream, data, result, error }) {
   const facts = [
     result.signal ? `signal ${result.signal}` : `exit ${result.exit_code}`,
     result.oom_killed && "out of memory",
+    result.changes_full && "changes_size exceeded",
     ms < 1000 ? `${ms.toFixed(0)} ms` : `${(ms / 1000).toFixed(1)} s`,
     size(result.peak_memory),
     result.background && "left processes running",
