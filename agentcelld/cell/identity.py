@@ -8,14 +8,18 @@ import errno
 import os
 import stat
 from collections.abc import Awaitable, Callable
+from functools import cached_property
 
 from agentcelld.cell.monitor.root import open_grant
-from agentcelld.kernel import mount
+from agentcelld.kernel import mount, subids
+from agentcelld.kernel.idmap import HostIds
 from agentcelld.plan.spec import Grant
 from agentcelld.protocol.errors import Unsupported
 
 # Outside the ranges of accounts, containers and systemd. The second suits a container's 65,536 ids.
 _UNUSED_IDS = (2_000_000_000, 65533)
+
+_IDS_FOR_USERS = 2**27
 
 Ranges = list[tuple[int, int]]
 
@@ -25,8 +29,12 @@ def _own_ranges(kind: str) -> Ranges:
         return [(int(row[0]), int(row[0]) + int(row[2])) for row in map(str.split, file)]
 
 
+def _is_mapped(number: int, ranges: Ranges) -> bool:
+    return any(low <= number < high for low, high in ranges)
+
+
 def _unused_id(ranges: Ranges) -> int | None:
-    return next((number for number in _UNUSED_IDS for low, high in ranges if low <= number < high), None)
+    return next((number for number in _UNUSED_IDS if _is_mapped(number, ranges)), None)
 
 
 def _write(path: str, text: str) -> None:
@@ -62,6 +70,15 @@ class Identity:
         elif os.stat("/proc/version").st_uid == 0:  # Otherwise this root is an ordinary user outside.
             remedy = "Run the daemon as an ordinary user, or in a user namespace with 65,536 ids."
             raise Unsupported("this namespace has no unprivileged user for root's cells to run as", remedy)
+
+    @cached_property
+    def ids(self) -> HostIds:
+        """For cells with a writable root."""
+        if not self.root:
+            return subids.find()
+        last = _IDS_FOR_USERS - 1
+        has_room = _is_mapped(self.uid + last, self._uids) and _is_mapped(self.gid + last, self._gids)
+        return HostIds((self.uid, self.gid), (self.uid + 1, self.gid + 1), _IDS_FOR_USERS if has_room else 1)
 
     def map_user(self, pid: int, inside: int) -> None:
         if not self.root:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from agentcelld.common.paths import normalise
+from agentcelld.kernel.idmap import HostIds
 from agentcelld.protocol.caller.keys import CALLER_VARIABLES
 from agentcelld.protocol.policy import Policy
 
@@ -30,6 +31,7 @@ class Host(Struct, frozen=True, cache_hash=True):
     settings: tuple[str, ...] = ()  # its profiles: read-only, and made if missing so that no cell can
     private: tuple[str, ...] = ()  # its state: hidden, and made if missing
     sockets: tuple[str, ...] = ()  # hidden
+    ids: HostIds = HostIds((0, 0))  # for the users of a cell with a writable root
     can_supervise: bool = True  # Its cells can have a seccomp listener.
 
 

@@ -17,6 +17,9 @@ from agentcelld.protocol.paths import HeldBack
 Id = int | float | str | None
 Encoding = Literal["text", "base64"]
 CellName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")]
+UserName = (
+    Annotated[int, Meta(ge=0)] | Annotated[str, Meta(pattern=r"^[^\x00-\x20:]+(:[^\x00-\x20:]*)?\Z", max_length=512)]
+)
 MOST_NOTES, LONGEST_NOTE = 16, 512
 NoteText = Annotated[str, Meta(max_length=LONGEST_NOTE)]
 MOST_ATTEMPTS, LONGEST_ATTEMPT = 1024, 4096

@@ -16,7 +16,8 @@ from msgspec import Meta, Struct
 from agentcelld.protocol.caller.key_table import CHOICES
 from agentcelld.protocol.caller.keys import LONGEST_PATH, check_key, parse_size, split_mount
 from agentcelld.protocol.errors import InvalidPolicy
-from agentcelld.protocol.messages import check_environment
+from agentcelld.protocol.images import Image
+from agentcelld.protocol.messages import UserName, check_environment
 from agentcelld.protocol.params import Word
 from agentcelld.protocol.questions import Kind as Decided
 from agentcelld.protocol.rules import ANY_PORT, FORMS, Endpoint, HttpRule, Published, SecretRule, parse_rule
@@ -46,10 +47,12 @@ _SEE_REFERENCE = "`agentcell run --help` lists every key and its form."
 class Flag(NamedTuple):
     """How a user gives a key. A key whose type is a tuple or a dict takes many values, and its flag repeats."""
 
-    form: Literal["switch", "word", "number", "size", "path", "mount", "glob", "rule", "variable"]  # of one value
+    form: Literal["switch", "word", "number", "size", "path", "mount", "glob", "rule", "variable", "image"]
     metavar: str
     help: str
-    needs: Literal["env", "network"] | None = None  # The part of `Caller` that a client fills in for this key.
+    needs: Literal["env", "network", "images"] | None = (
+        None  # The part of `Caller` that a client fills in for this key.
+    )
 
 
 class Mount(Struct, frozen=True, forbid_unknown_fields=True):
@@ -75,6 +78,7 @@ class Caller(Struct, frozen=True, forbid_unknown_fields=True):
 
     env: tuple[tuple[str, Text], ...] = ()  # the variables that say where its toolchains and git settings are
     network: tuple[tuple[str, Text], ...] = ()  # those that name its proxy and its certificate authorities
+    images: tuple[tuple[str, Text], ...] = ()  # those that say how it reaches registries, and where its logins are
     env_files: tuple[Text, ...] = ()
     secret_files: tuple[Text, ...] = ()  # those that hold a secret's value, to show as empty
     redacted: tuple[tuple[Text, str], ...] = ()  # for some of those, by real path, the text to show instead
@@ -85,6 +89,13 @@ class Caller(Struct, frozen=True, forbid_unknown_fields=True):
     secret_urls: tuple[tuple[str, Text], ...] = ()  # (name, SCHEME://HOST:PORT/PATH): that secret goes only to these
     sourced: tuple[Text, ...] = ()  # the names whose value it can get from a command or the keyring
     logins: Annotated[tuple[Login, ...], Meta(max_length=16)] = ()  # those that the gate refreshes
+
+
+class WritableRoot(Struct, frozen=True):
+    """What `image`, `writable_root` and `base` stand for. The daemon works this out before it plans."""
+
+    image: Image  # A `rootfs` is one with no id, and that folder as its layer.
+    kept: tuple[str, ...] = ()  # the layers of its bases, the top one first
 
 
 class ClientKeys:
@@ -145,8 +156,16 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     ] = None
     device: Annotated[tuple[str, ...], Flag("path", "PATH", "one device node")] = ()
     socket: Annotated[tuple[str, ...], Flag("path", "PATH", "one unix socket of the host's")] = ()
+    image: Annotated[
+        Text | None,
+        Flag("image", "IMAGE", "a container image as the writable root: a name, a reference or a path", needs="images"),
+    ] = None
     rootfs: Annotated[str | None, Flag("path", "DIR", "a system tree in place of the host's")] = None
+    writable_root: Annotated[bool, Flag("switch", "", "make that tree copy-on-write, with its own users")] = False
     env: Annotated[dict[str, Word], Flag("variable", "K[=V]", "set a variable; K alone passes your value")] = {}
+    user: Annotated[
+        UserName | None, Flag("word", "USER[:GROUP]", "whom commands run as, by name or number (the image's user)")
+    ] = None
     uid: Annotated[int, Meta(ge=0, le=2**31 - 1), Flag("number", "N", "the uid inside (1000; 0 is allowed)")] = 1000
     mem: Annotated[Size | None, Flag("size", "SIZE", "memory, counting files in scratch folders (60% of RAM)")] = None
     cpu: Annotated[Annotated[float, Meta(ge=0.01)] | None, Flag("number", "N", "CPUs, such as 2 or 0.5 (all)")] = None
@@ -220,6 +239,7 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     ] = "full"
     require: Annotated[tuple[Layer, ...], Flag("word", "LAYER", "refuse to run without this layer")] = ()
     caller: Caller = Caller()
+    root: WritableRoot | None = None
 
     @property
     def cell_home(self) -> str:

@@ -139,6 +139,7 @@ def _describe_host(identity: Identity, cgroups: Cgroups | None, settings: Settin
         machine=MACHINE,
         landlock_abi=landlock.abi(),
         root=identity.root,
+        ids=identity.ids,
         open_files=open_files,
         memory=_memory(),
         machine_memory=_MACHINE_MEMORY,
