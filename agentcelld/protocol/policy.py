@@ -50,9 +50,7 @@ class Flag(NamedTuple):
     form: Literal["switch", "word", "number", "size", "path", "mount", "glob", "rule", "variable", "image"]
     metavar: str
     help: str
-    needs: Literal["env", "network", "images"] | None = (
-        None  # The part of `Caller` that a client fills in for this key.
-    )
+    needs: Literal["env", "network", "images"] | None = None  # the part of `Caller` that a client fills in for it
 
 
 class Mount(Struct, frozen=True, forbid_unknown_fields=True):
