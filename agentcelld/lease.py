@@ -13,6 +13,7 @@ from types import NoneType
 from typing import TYPE_CHECKING
 
 import trio
+from msgspec.structs import replace
 
 from agentcelld.cell.bus import Bus, audit_file
 from agentcelld.cell.cell import Cell
@@ -41,10 +42,11 @@ from agentcelld.protocol.caller import places
 from agentcelld.protocol.changes import Outcome
 from agentcelld.protocol.errors import CellLost, Error
 from agentcelld.protocol.events import End, Event, Start
+from agentcelld.protocol.images import Image
 from agentcelld.protocol.messages import Begin, Denial
 from agentcelld.protocol.params import Word
 from agentcelld.protocol.paths import HeldBack
-from agentcelld.protocol.policy import Policy
+from agentcelld.protocol.policy import Policy, WritableRoot, with_only_user
 from agentcelld.supervisor.router import DecisionRouter, PendingDecisions
 
 if TYPE_CHECKING:
@@ -225,6 +227,8 @@ class LeaseManager(LeaseRegistry[Lease]):
 
     @asynccontextmanager
     async def open(self, request: CellRequest) -> AsyncIterator[Lease]:
+        if request.policy.has_overlays:
+            request.policy = await self.resolve(request.policy)
         name = request.name = request.name or self._unused_name()
         with ExitStack() as stack:
             stack.enter_context(self._reserved(name))
@@ -240,7 +244,7 @@ class LeaseManager(LeaseRegistry[Lease]):
             network = await _make_network(request, emit, router)
             stack.enter_context(await self.slots.take(request.claim))
             leases: list[Lease] = []
-            changeset = await self._open_changeset(request)
+            changeset = self._open_changeset(request)
             stack.callback(self._clean_up_soon, changeset, leases)
             leases.append(lease := await self._begin(request, (network, changeset, router)))
             stack.callback(lease.close)
@@ -292,13 +296,25 @@ class LeaseManager(LeaseRegistry[Lease]):
             lease.masks = MaskManager(lease.plan, lease.policy.allow_history, self._watcher, self._nursery, mount, end)
         return lease.masks
 
-    async def _open_changeset(self, request: CellRequest) -> "OpenChangeset | None":
+    async def resolve(self, policy: Policy) -> Policy:
+        """Return the policy with what its `base` and its `image` stand for, which a plan needs."""
+        if policy.base:
+            from agentcelld.changes.open_changeset import with_base
+
+            policy = await with_base(policy, self.workers)
+        if not policy.has_writable_root:
+            return with_only_user(policy)
+        if policy.is_landlock_tier:  # Its plan says why not, with no image fetched for nothing.
+            return policy
+        image = Image("", ())
+        return replace(policy, root=WritableRoot(image, policy.root.kept if policy.root else ()))
+
+    def _open_changeset(self, request: CellRequest) -> "OpenChangeset | None":
         if not request.policy.has_overlays:
             return None
-        from agentcelld.changes.open_changeset import OpenChangeset, with_base
+        from agentcelld.changes.open_changeset import OpenChangeset
 
-        request.policy = await with_base(request.policy, self.workers)
-        return OpenChangeset(request.policy, request.name, request.argv, self.workers)
+        return OpenChangeset(request.policy, request.name, request.argv, self.workers, request.host.ids)
 
     async def _begin(self, request: CellRequest, parts: "Parts") -> Lease:
         """Take a cell from the pool and tell its monitor to begin. If the cell turns out to be dead, take another."""

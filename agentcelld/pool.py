@@ -93,7 +93,7 @@ class Pool:
         self._own_key = _key(own, host)
         self._by_plan: dict[object, _WarmCells] = {}  # the least lately used first
         self._mount_changes = select.poll()
-        if own.base is None:
+        if own.base is None and not own.has_writable_root:
             self._find_warm(own, host)
         nursery.start_soon(self._maintain)
         nursery.start_soon(trio.to_thread.run_sync, remove_stale, self._store)
@@ -131,7 +131,7 @@ class Pool:
             cell.kill()
         elif warm.was_used and can_be_warm(policy, warm.plan):  # A policy that is used once leaves nothing on disk.
             warm.target = min(warm.target + 1, self.size)
-            warm.make_layers = partial(WarmLayers, self._store, warm.plan, policy.keeps_changes)
+            warm.make_layers = partial(WarmLayers, self._store, warm.plan, policy.keeps_changes, host.ids.root)
         warm.was_used = True
         plan = await changeset.add_layers(warm.plan)
         return await self._wait_for(_WarmCells(plan, False, 0)), plan
@@ -262,8 +262,10 @@ def _key(policy: Policy, host: Host) -> object:
     """Return the key of a policy's warm cells. It leaves out whatever is bound to a cell only at hand-out."""
     shows_host = policy.paths() or policy.toolchains  # Only then does it matter what a client wants protected.
     shared = msgspec.structs.replace(policy, env=None, hide=bool(policy.hide), base=policy.base and "any")
+    if policy.caller.images:
+        shared = msgspec.structs.replace(shared, caller=msgspec.structs.replace(policy.caller, images=()))
     if not policy.has_rules:
         return shared, host if shows_host else None
-    caller = msgspec.structs.replace(policy.caller, network=(), placeholders=(), logins=())
+    caller = msgspec.structs.replace(shared.caller, network=(), placeholders=(), logins=())
     shared = msgspec.structs.replace(shared, net=policy.network, caller=caller, **dict.fromkeys(FORMS, ()))
     return shared, host if shows_host else None, plan_gateway(policy)

@@ -18,7 +18,7 @@ from agentcelld.cell.cell import Cell, State
 from agentcelld.cell.cgroups import Cgroups, Group
 from agentcelld.cell.cleanup import PrivateFolder, kill_orphans, remove_stale_folders
 from agentcelld.cell.forks import Zygote
-from agentcelld.cell.identity import Identity
+from agentcelld.cell.identity import Identity, Idmap
 from agentcelld.cell.monitors import Monitor, Monitors
 from agentcelld.common.stream import close_all
 from agentcelld.plan import shortage
@@ -132,7 +132,7 @@ class Factory:
 
     async def mask(self, cell: Cell, spec: JailSpec, masks: list[Mask], files: dict[str, bytes], again: bool) -> None:
         """Make the mounts that hide files, in a cell that has been sealed."""
-        request = MaskRequest(spec.uid if spec.change_user else None, masks, files, again, spec.nested)
+        request = MaskRequest(spec.ids if spec.change_user else None, masks, files, again, spec.has_privileged_commands)
         with _mounting("hide its files"):
             if failure := await self._mount_in(cell, Role.MASKER, request, await cell.namespaces()):
                 raise Unsupported(f"cannot hide a file: {failure}", "Hide the folder that holds it.")
@@ -142,9 +142,10 @@ class Factory:
     ) -> None:
         """From the changeset at `path`. The monitor is waiting for this, so it has sent its namespaces."""
         changeset = Grant("", path, folder=True, writable=True)
-        request = HeldMountsRequest(spec.uid if spec.change_user else None, changeset, mounts, spec.nested)
+        ids = spec.ids if spec.change_user else None
+        request = HeldMountsRequest(ids, changeset, mounts, spec.has_privileged_commands)
         with _mounting("hold back an edit"):
-            trees = [await self._identity.open_grant(changeset, self._make_idmap)] if spec.change_user else []
+            trees = [await self._identity.open_grant(changeset, spec, self._make_idmap)] if spec.change_user else []
             if failure := await self._mount_in(cell, Role.HELD_MOUNTS, request, trees, borrowed=namespaces):
                 raise Unsupported(f"cannot hold back an edit: {failure}", "See where XDG_STATE_HOME leads.")
 
@@ -194,7 +195,7 @@ class Factory:
                 json = json.replace(PRIVATE.encode(), jsonrpc.encode(cell.folder.path)[1:-1])
             step = "root"
             for grant in spec.grants() if spec.change_user else ():
-                fds.append(await self._identity.open_grant(grant, self._make_idmap))
+                fds.append(await self._identity.open_grant(grant, spec, self._make_idmap))
             if cell.group:
                 fds += map(cell.group.open, ("", "memory.events", "memory.peak", "cpu.stat"))
             build = Build(
@@ -251,10 +252,10 @@ class Factory:
         if group and self._cgroups:
             self._cgroups.remove(group)
 
-    async def _make_idmap(self, owner: tuple[int, int]) -> None:
+    async def _make_idmap(self, idmap: Idmap) -> None:
         blank = await self._zygote.fork(Role.MONITOR)
         try:
-            self._identity.make_idmap(blank.pid, owner)
+            self._identity.make_idmap(blank.pid, idmap)
         except OSError:
             if blank.is_dead():
                 raise rpc.lost() from None

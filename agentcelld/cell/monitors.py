@@ -36,12 +36,16 @@ class Monitors:
         """The caller has to `give_back` the monitor, or `end` its fork. The landlock tier's is born in `group`."""
         if spec.landlock_tier:
             return Monitor(await self._zygote.fork(Role.LANDLOCK_TIER_MONITOR, group), None)
-        kind = (spec.uid, spec.own_network)
+        kind = (spec.ids, bool(spec.users), spec.own_network)
         monitor = self._take_idle(kind, plan_number) or await self._fork()
         if monitor.kind is None:
             monitor.kind = kind
             try:
-                self._identity.map_user(monitor.pid, spec.uid)
+                if spec.users:
+                    with trio.CancelScope(shield=True):
+                        await trio.to_thread.run_sync(self._identity.map_users, monitor.pid, spec)
+                else:
+                    self._identity.map_users(monitor.pid, spec)
             except OSError as error:
                 # A dead process's files in /proc give errors that would be taken for a refusal.
                 failure = rpc.lost() if monitor.fork.is_dead() else remedies.from_os_error("namespaces", error)

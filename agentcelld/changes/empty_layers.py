@@ -15,7 +15,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from agentcelld.changes.storage.store import ROOT_LAYER
 from agentcelld.common.paths import within
+from agentcelld.kernel.idmap import Pair
 from agentcelld.plan import shortage
 from agentcelld.plan.plan import Plan
 from agentcelld.plan.spec import Grant, Step
@@ -40,7 +42,14 @@ def make_layer(layer: str, mode: int, is_mounted: bool) -> None:
     os.chmod(upper, mode)
 
 
-def with_layers(plan: Plan, uppers: Mapping[str, Sequence[str]], durable: bool) -> Plan:
+def make_root_layer(folder: str, owner: Pair) -> None:
+    """`folder` is a changeset's, and `owner` the host's ids for the cell's root."""
+    make_layer(layer := f"{folder}/{ROOT_LAYER}", 0o755, is_mounted=True)
+    for path in (layer, f"{layer}/work", f"{layer}/upper") if owner[0] != os.geteuid() else ():
+        os.chown(path, *owner)
+
+
+def with_layers(plan: Plan, folder: str, uppers: Mapping[str, Sequence[str]], durable: bool) -> Plan:
     """`uppers` has, for each of the host's folders, the layer to write to and then those of the bases."""
     mounts: list[Step] = []
     for step in plan.spec.mounts:
@@ -49,32 +58,35 @@ def with_layers(plan: Plan, uppers: Mapping[str, Sequence[str]], durable: bool) 
             mounts.append(Grant(step.dst, os.path.dirname(own), True, True, "layer"))
             mounts += [Grant(step.dst, upper, True, False, "layer") for upper in below]
         mounts.append(step)
-    return dataclasses.replace(plan, spec=replace(plan.spec, mounts=tuple(mounts), durable=durable))
+    root = (Grant("/", f"{folder}/{ROOT_LAYER}", True, True, "root"), *plan.spec.root_layers) if plan.spec.users else ()
+    return dataclasses.replace(plan, spec=replace(plan.spec, mounts=tuple(mounts), root_layers=root, durable=durable))
 
 
 def can_be_warm(policy: Policy, plan: Plan) -> bool:
     """overlayfs keeps what it has looked up, whatever the host does later. A mount inside it looks up its path."""
     tops = [grant.dst for grant in overlays_of(plan)]
     is_nested = any(step.dst != top and within(step.dst, top) for step in plan.spec.mounts for top in tops)
-    return not (is_nested or policy.base or policy.is_landlock_tier)
+    return not (is_nested or (policy.base and tops) or policy.is_landlock_tier)
 
 
 class WarmLayers:
     """The layers of one warm cell. Their folder is locked, as a running changeset's is."""
 
-    def __init__(self, store: str, plan: Plan, durable: bool) -> None:
+    def __init__(self, store: str, plan: Plan, durable: bool, root_owner: Pair) -> None:
         os.makedirs(os.path.dirname(store), 0o700, exist_ok=True)
         os.makedirs(_beside(store), 0o700, exist_ok=True)
         self._path, self._lock = f"{_beside(store)}/{os.urandom(8).hex()}", -1
         self._turn = threading.Lock()  # The cell may die while its layers are being moved.
         self._uppers = {grant.src: [f"{self._path}/{number}/upper"] for number, grant in enumerate(overlays_of(plan))}
-        self.plan = with_layers(plan, self._uppers, durable)
+        self.plan = with_layers(plan, self._path, self._uppers, durable)
         try:
             os.mkdir(self._path, 0o700)
             self._lock = os.open(self._path, os.O_RDONLY)
             fcntl.flock(self._lock, fcntl.LOCK_EX)
             for src, (upper,) in self._uppers.items():
                 make_layer(os.path.dirname(upper), mode_of(src), is_mounted=True)
+            if plan.spec.users:
+                make_root_layer(self._path, root_owner)
         except OSError:
             self.remove()
             raise

@@ -12,7 +12,7 @@ import trio
 from msgspec import json
 from msgspec.structs import replace
 
-from agentcelld.changes.empty_layers import WarmLayers, make_layer, mode_of, overlays_of, with_layers
+from agentcelld.changes.empty_layers import WarmLayers, make_layer, make_root_layer, mode_of, overlays_of, with_layers
 from agentcelld.changes.fs.tree import Tree, file_clock_ns
 from agentcelld.changes.git.ref_files import save_ref_files
 from agentcelld.changes.storage.host_folders import (
@@ -30,6 +30,7 @@ from agentcelld.changes.storage.states import (
 )
 from agentcelld.changes.storage.store import Changeset, Header, Store, process_start_time
 from agentcelld.changes.workers import Workers
+from agentcelld.kernel.idmap import HostIds
 from agentcelld.plan import shortage
 from agentcelld.plan.host import User
 from agentcelld.plan.plan import Plan
@@ -69,8 +70,8 @@ def _find_base(store: Store, ident: str) -> Changeset:
 class OpenChangeset:
     """The daemon calls `adopt` or `add_layers`, then `begin`, `finish` and `close`, in that order."""
 
-    def __init__(self, policy: Policy, cell: str, argv: Sequence[Word], workers: Workers) -> None:
-        self._policy, self._cell, self._workers = policy, cell, workers
+    def __init__(self, policy: Policy, cell: str, argv: Sequence[Word], workers: Workers, ids: HostIds) -> None:
+        self._policy, self._cell, self._workers, self._ids = policy, cell, workers, ids
         self._command = describe_command(argv)
         self._store = Store(workers.store)
         self._changeset: Changeset | None = None
@@ -101,7 +102,7 @@ class OpenChangeset:
         if plan.spec.landlock_tier:
             return _with_copies(plan, os.path.realpath(changeset.path))
         uppers = {grant.src: changeset.uppers(grant.src) for grant in overlays_of(plan)}
-        return with_layers(plan, uppers, changeset.header.keep)
+        return with_layers(plan, os.path.realpath(changeset.path), uppers, changeset.header.keep)
 
     async def _start(self, plan: Plan, layers: WarmLayers | None = None, pid: int = 0) -> Changeset | None:
         with self._explaining_errors():
@@ -158,6 +159,8 @@ class OpenChangeset:
             else:
                 self._changeset, self._hold = changeset, hold
             changeset.save(durable=False)
+        if plan.spec.users and not layers:
+            make_root_layer(changeset.path, self._ids.root)
         for number, grant in enumerate(overlays):
             if not layers:
                 make_layer(changeset.layer(number), _mode_below(changeset, grant.src), not policy.is_landlock_tier)

@@ -34,10 +34,14 @@ def share(fd: int) -> None:
     A pipe has no name, so the mode matters only to processes that already hold it.
     """
     if os.geteuid() == 0:
-        import fcntl
+        open_to_others(fd)
 
-        written = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
-        os.fchmod(fd, os.fstat(fd).st_mode & 0o777 | (0o002 if written else 0o004))
+
+def open_to_others(fd: int) -> None:
+    import fcntl
+
+    written = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+    os.fchmod(fd, os.fstat(fd).st_mode & 0o777 | (0o022 if written else 0o044))
 
 
 def unread(fd: int) -> int:

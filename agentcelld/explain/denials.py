@@ -33,7 +33,7 @@ class Explainer:
     """Its methods read the host's files, so they belong in a thread."""
 
     def __init__(self, policy: Policy, plan: Plan, host: Host, blind: bool = False) -> None:
-        self._policy, self._plan, self._home, self._blind = policy, plan, plan.environment["HOME"], blind
+        self._policy, self._plan, self._home, self._blind = policy, plan, plan.home, blind
         self._paths = PathJudge(policy, plan, host, self._home, blind)
 
     def why(self, subject: str) -> list[Ruling]:
@@ -153,7 +153,7 @@ class Explainer:
         return not self._blind and self._paths.is_shared(self._paths.on_host(path))
 
     def _on_program(self, name: str) -> Ruling | None:
-        if self._blind or self._policy.shows_toolchains or self._policy.rootfs:
+        if self._blind or self._policy.shows_toolchains or not self._policy.has_host_system:
             return None
         path = shutil.which(name, path=":".join(self._paths.user.folders("PATH")))
         if not path or self._paths.rule("read", path).allowed:

@@ -77,6 +77,8 @@ class PathJudge:
         if isinstance(node, Filesystem) and not node.read_only:
             is_hosts = not self._blind and node.kind == "tmpfs" and path != node.dst and self._is_hosts(use, path)
             return None if is_hosts else Ruling(kind, path, True, f"it is in the cell's own {node.dst}")
+        if self._layout.below and not (within(path, "/dev") or self._is_hosts_alone(path)):
+            return Ruling(kind, path, True, "it is in the cell's own root")
         source = self._layout.host_path(path)
         if isinstance(node, System) and within(path, "/dev"):
             return Ruling(kind, path, True, "every cell has this device")
@@ -88,6 +90,10 @@ class PathJudge:
         if kind == "write" and (self._blind or (node and not isinstance(node, Filesystem))):
             return self._refuse(kind, use, path, path, "it is read-only in the cell")
         return None
+
+    def _is_hosts_alone(self, path: str) -> bool:
+        """Whether a path that a writable root lacks is one of the user's own. The host's system would not help it."""
+        return not self._blind and within(path, self.user.home) and self.user.home not in ("/", self._cell_home)
 
     def _is_hosts(self, use: str, path: str) -> bool:
         """A scratch folder takes new files. Only one that lacks the host's file, or its folder, refuses anything."""

@@ -49,9 +49,9 @@ class HostIds(NamedTuple):
         return [(outside, outside, count) for _, outside, count in self.rows(kind)]
 
 
-def write_maps(pid: int, uids: list[Row], gids: list[Row], proc: str = "/proc") -> None:
-    """As root of the namespace above, or for the caller's own ids alone."""
-    files = [("setgroups", "deny")] * (os.geteuid() != 0)
+def write_maps(pid: int, uids: list[Row], gids: list[Row], proc: str = "/proc", may_set_groups: bool = True) -> None:
+    """As root of the namespace above. Anyone else can map only their own ids, and only without `may_set_groups`."""
+    files = [("setgroups", "deny")] * (not may_set_groups)
     files += [(name, "\n".join(map(_spell, rows))) for name, rows in (("uid_map", uids), ("gid_map", gids))]
     for name, text in files:
         with open(f"{proc}/{pid}/{name}", "wb", buffering=0) as file:

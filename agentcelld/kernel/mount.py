@@ -106,8 +106,8 @@ def reconfigure(root: int, **options: str) -> None:
 def in_copy_of(namespace: int | None) -> Iterator[None]:
     """Make the block's mounts in a copy of this thread's mount namespace, and then return to that.
 
-    With None, they are made in place. Root of a nested user namespace can enter any folder of the cell's, so in a cell
-    with `nested` there is no other place to keep a mount from commands.
+    With None, they are made in place. A root with capabilities can enter any folder of the cell's, so in a cell that
+    can have one there is no other place to keep a mount from commands.
     """
     if namespace is not None:
         process.unshare(process.NEWNS)

@@ -25,8 +25,11 @@ ALL_SIGNALS = 2**64 - 1
 SIGCHLD = 17
 WALL = 0x40000000  # waits for every kind of child
 RLIMIT_LOCKS = 10
-CAP_SYS_PTRACE, CAP_SYS_ADMIN = 1 << 19, 1 << 21
+CAP_KILL, CAP_SYS_PTRACE, CAP_SYS_ADMIN, _CAP_SYS_RESOURCE = 1 << 5, 1 << 19, 1 << 21, 1 << 24
 MONITOR_CAPABILITIES = CAP_SYS_PTRACE | CAP_SYS_ADMIN
+# Root's in an image: CHOWN, DAC_OVERRIDE, FOWNER, FSETID, KILL, SETGID, SETUID, SETPCAP, NET_BIND_SERVICE, SYS_CHROOT.
+ROOT_CAPABILITIES = sum(1 << number for number in (0, 1, 3, 4, 5, 6, 7, 8, 10, 18))
+USERS_MONITOR_CAPABILITIES = ROOT_CAPABILITIES | CAP_SYS_PTRACE | _CAP_SYS_RESOURCE
 
 with open("/proc/sys/kernel/cap_last_cap", "rb") as _file:
     _ALL = (2 << int(_file.read())) - 1
@@ -101,20 +104,32 @@ def become(uid: int, gid: int) -> None:
     os.setresuid(uid, uid, uid)
 
 
-def keep_ambient_only(capability: int) -> None:
-    """Keep all capabilities, but let a program that is run have this one alone, whatever its uid."""
-    syscall("capset", _CAPABILITY_HEADER, struct.pack("6I", *_halves(_ALL, _ALL, capability)))
-    syscall("prctl", _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, capability.bit_length() - 1)
+def keep_ambient_only(ambient: int, bounding: int) -> None:
+    """Keep all capabilities, but let a program that is run have the `ambient` ones alone, whatever its uid.
+
+    Once it has given those up, root's programs get the `bounding` ones.
+    """
+    syscall("capset", _CAPABILITY_HEADER, struct.pack("6I", *_halves(_ALL, _ALL, ambient)))
     for number in range(_ALL.bit_length()):
-        syscall("prctl", _PR_CAPBSET_DROP, number)
+        if ambient >> number & 1:
+            syscall("prctl", _PR_CAP_AMBIENT, _PR_CAP_AMBIENT_RAISE, number)
+        if not bounding >> number & 1:
+            syscall("prctl", _PR_CAPBSET_DROP, number)
+
+
+def capget() -> tuple[int, int]:
+    """The effective and the permitted capabilities."""
+    syscall("capget", _CAPABILITY_HEADER, sets := ctypes.create_string_buffer(24))
+    halves = struct.unpack("6I", sets)
+    return halves[0] | halves[3] << 32, halves[1] | halves[4] << 32
 
 
 def capset(effective: int, permitted: int = 0) -> None:
     """Set the capabilities.
 
-    One that is only `permitted` can be raised again, and CAP_SYS_ADMIN then stays inheritable.
+    One that is only `permitted` can be raised again. Those of them that a launcher starts with stay inheritable.
     """
-    sets = _halves(effective, effective | permitted, permitted & CAP_SYS_ADMIN)
+    sets = _halves(effective, effective | permitted, permitted & (CAP_SYS_ADMIN | ROOT_CAPABILITIES))
     syscall("capset", _CAPABILITY_HEADER, struct.pack("6I", *sets))
 
 

@@ -39,7 +39,7 @@ def _range(path: str, uid: int) -> tuple[int, int]:
 def map_ids(pid: int, uids: list[Row], gids: list[Row]) -> None:
     """Write a process's maps, by whatever means this user has."""
     if os.geteuid() == 0 or len(uids) == 1:
-        return write_maps(pid, uids, gids)
+        return write_maps(pid, uids, gids, may_set_groups=len(uids) > 1)
     for name, rows in (("newuidmap", uids), ("newgidmap", gids)):
         argv = [shutil.which(name, path=_SEARCH_PATH) or f"/usr/bin/{name}", str(pid)]
         argv += [str(number) for row in rows for number in row]

@@ -37,27 +37,27 @@ def main(daemon: _socket.socket) -> None:
         return
     masking, outcome = _decode(line), Built()
     try:
-        _enter(namespaces := stream.take_fds(2), masking.uid)
+        _enter(namespaces := stream.take_fds(2), masking.ids)
         for path, content in masking.files.items():
             with open(path, "ab") as file:
                 file.write(content)
         for mask in masking.masks:
-            _apply(mask, masking.again, namespaces[1] if masking.nested else None)
+            _apply(mask, masking.again, namespaces[1] if masking.privileged else None)
     except OSError as error:
         outcome = Built("masks", error.errno or 0, f"{error.strerror}, on {error.filename!a}")
     stream.post(msgspec.json.encode(outcome))
 
 
-def _enter(namespaces: list[int], uid: int | None) -> None:
+def _enter(namespaces: list[int], ids: tuple[int, int] | None) -> None:
     for namespace in namespaces:
         process.setns(namespace)
-    if uid is not None:
-        process.become(uid, uid)
+    if ids is not None:
+        process.become(*ids)
     os.umask(0)
 
 
-def _apply(mask: Mask, again: bool, nested: int | None) -> None:
-    """`nested` is the mount namespace of a cell that has that key."""
+def _apply(mask: Mask, again: bool, namespace: int | None) -> None:
+    """`namespace` is the cell's, if its commands could enter the folder in which stand-ins are made."""
     path = os.fsdecode(mask.dst)
     try:
         target = mount.open_path(path)
@@ -67,7 +67,7 @@ def _apply(mask: Mask, again: bool, nested: int | None) -> None:
         raise
     try:
         if not (files.is_mount_root(target) and (again or mask.how == "pin")):
-            with mount.in_copy_of(nested if mask.how == "stand_in" else None):
+            with mount.in_copy_of(namespace if mask.how == "stand_in" else None):
                 tree = _cover_for(mask, path, stat.S_ISDIR(os.fstat(target).st_mode))
             try:
                 mount.move_mount(tree, path)

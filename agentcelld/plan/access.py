@@ -25,7 +25,9 @@ def plan_landlock(
         return None
     if nested:  # Any rule for files would forbid mounts.
         return Landlock(0, scopes, ()) if (scopes := landlock.scopes(abi)) else None
-    rules = {"/": READ_DIR, "/etc": READ, "/dev": DEVICE}
+    # A right holds for every mount below its folder. So under a writable root, only the mount keeps a grant read-only.
+    rules = {"/": _OWN_FILES} if layout.below else {"/": READ_DIR, "/etc": READ}
+    rules["/dev"] = DEVICE
     for path, node in layout.nodes.items():
         if type(node) is System and path.startswith("/var/"):  # One rule serves all the packages' data.
             rules[os.path.dirname(path)] = rules.get(os.path.dirname(path), 0) | READ

@@ -111,7 +111,7 @@ def add_grants(layout: Layout, grants: list[Grant], home: str) -> None:
     placed: dict[str, Grant] = {}
     for grant in sorted(grants, key=lambda grant: grant.dst):
         grant = replace(grant, dst=layout.resolve(grant.dst))  # noqa: PLW2901
-        _check_destination(grant, home)
+        _check_destination(grant, None if layout.below else home)
         if (other := placed.setdefault(grant.dst, grant)) != grant:
             raise InvalidPolicy(
                 f"two different grants, of {other.src} and {grant.src}, would both be at {grant.dst}",
@@ -139,9 +139,9 @@ def add_folders(layout: Layout, policy: Policy) -> None:
             layout.add(Folder(path))
 
 
-def _check_destination(grant: Grant, home: str) -> None:
-    covers_home = grant.dst != home and within(home, grant.dst)
-    if covers_home or grant.dst == "/dev" or any(within(grant.dst, top) for top in ("/proc", "/dev/pts", MASKS, TRUST)):
+def _check_destination(grant: Grant, home: str | None) -> None:
+    covers = grant.dst in ("/", "/dev") or (home and grant.dst != home and within(home, grant.dst))
+    if covers or any(within(grant.dst, top) for top in ("/proc", "/dev/pts", MASKS, TRUST)):
         remedy = "Show it at another path, with `ro`, `rw` or SRC:DST."
         raise InvalidPolicy(f"a grant at {grant.dst} would cover a part that the cell needs", remedy)
 

@@ -6,10 +6,12 @@ folder, they must exist already, since building a cell never writes to the host.
 """
 
 import os
+import stat
 from collections.abc import Iterator
 from typing import get_args
 
 from agentcelld.common.paths import normalise, parents, rebase
+from agentcelld.plan.layer_stack import LayerStack
 from agentcelld.plan.spec import Cover, File, Filesystem, Folder, Grant, Link, Step, System, redacted_copy
 from agentcelld.protocol.errors import InvalidPolicy
 
@@ -22,11 +24,12 @@ _MOST_LINKS = 40
 class Layout:
     """`nodes` maps each path in the cell to the step that puts something there.
 
-    A later step replaces an earlier one.
+    A later step replaces an earlier one. `below` is a writable root's layers, which show wherever no step does.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, below: LayerStack | None = None) -> None:
         self.nodes: dict[str, Step] = {}
+        self.below = below
 
     def add(self, *steps: Step) -> None:
         for step in steps:
@@ -55,7 +58,14 @@ class Layout:
         below = path.rstrip("/") + "/"
         taken = path in self.nodes or any(other.startswith(below) for other in self.nodes)
         behind_link = any(isinstance(self.nodes.get(parent), Link) for parent in parents(path))
+        if self.below and not self.holder(path):
+            modes = list(map(self.below.mode, parents(path)))
+            taken |= bool(self.below.mode(path)) or any(mode and not stat.S_ISDIR(mode) for mode in modes)
         return not taken and not behind_link and is_scratch(self.holder(path))
+
+    def has_below(self, path: str) -> bool:
+        """Whether the layers of a writable root show anything at `path`."""
+        return bool(self.below and not self.holder(path) and self.below.mode(path))
 
     def host_path(self, path: str) -> str | None:
         """Return the host path that appears at `path`, if any does, even as a redacted copy."""
@@ -87,6 +97,8 @@ class Layout:
     def _link_at(self, path: str) -> str | None:
         if (node := self.nodes.get(path)) is not None:
             return node.target if isinstance(node, Link) else None
+        if self.below and not self.holder(path):
+            return self.below.link_at(path) if path != "/" else None
         source = self.host_path(path)
         return os.readlink(source) if source and os.path.islink(source) else None
 

@@ -80,7 +80,7 @@ def plan_limits(policy: Policy, host: Host, grants: list[Grant], mounts: Iterabl
         cgroup.append(("cpu.max", f"{round(cpu * _PERIOD)} {_PERIOD}"))
     scratch = [step for step in mounts if isinstance(step, Filesystem) and step.kind == "tmpfs" and not step.read_only]
     changes_size = 0 if policy.changes_size is None else max(policy.size_of("changes_size"), 1)
-    changes = ChangesLimit(tuple(cow), changes_size, policy.nested)
+    changes = ChangesLimit(tuple(cow), changes_size, policy.nested or policy.has_writable_root)
     # Whole CPUs are exact by affinity alone. Only a fraction needs processes to be stopped and started.
     watch = WatchdogLimits(
         memory=memory,

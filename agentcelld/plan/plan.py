@@ -17,7 +17,7 @@ from agentcelld.plan.limits import GET_CGROUP, Limits
 from agentcelld.plan.repository import find_repository
 from agentcelld.plan.restrictions import WatchedMount
 from agentcelld.plan.snapshot import HostSnapshot
-from agentcelld.plan.spec import Grant, JailSpec
+from agentcelld.plan.spec import GET_IDS, Grant, JailSpec
 from agentcelld.protocol.errors import InvalidPolicy, Unsupported
 from agentcelld.protocol.policy import Policy
 
@@ -30,6 +30,7 @@ _LAYER_REMEDIES = {
     "gate": "Give an `egress` rule, or `net=gate`.",
     "veth": "Give `net=veth`.",
     "supervisor": "Give `ask`, `audit` or `decide`.",
+    "users": "Give an `image` or a `writable_root`. " + GET_IDS,
     "watchdog": "A cgroup holds the limits here: take it out of `require`.",
 }
 
@@ -56,17 +57,23 @@ class Plan:
 
     @property
     def has_overlays(self) -> bool:
-        return any(grant.kind == "overlay" for grant in self.requested)
+        return bool(self.spec.users) or any(grant.kind == "overlay" for grant in self.requested)
+
+    @property
+    def home(self) -> str:
+        """That of the cell's own user."""
+        users = self.spec.users
+        return self.environment.get("HOME", users.account.home if users else "/")
 
 
 class Sources:
     """Everything on the host that a policy shows: its grants, its project's git data and the user's toolchains."""
 
-    def __init__(self, policy: Policy, host: Host) -> None:
+    def __init__(self, policy: Policy, host: Host, snapshot: HostSnapshot | None = None) -> None:
         if len(policy.paths()) > MAX_GRANTS:
             raise InvalidPolicy(f"a policy can have {MAX_GRANTS} grants", "Grant a folder that holds them.")
         self._policy = policy
-        self.snapshot = snapshot = HostSnapshot()
+        self.snapshot = snapshot = snapshot or HostSnapshot()
         for path in policy.caller.env_files + policy.caller.profiles + policy.audit_files:
             snapshot.stat(path)
         self.requested = requested = requested_grants(policy, host, snapshot)
@@ -114,6 +121,7 @@ def layers_of(spec: JailSpec, limits: Limits, policy: Policy) -> tuple[str, ...]
     )
     layers += (policy.network,) if spec.gateway else ()
     layers += ("supervisor",) if spec.supervision and spec.supervision.is_layer else ()
+    layers += ("fakeroot" if spec.users.is_single else "users",) if spec.users else ()
     for layer in set(policy.require) - {"audit", "lsm"}:  # The root helper adds those when the cell is handed out.
         if layer not in layers or (layer == "cgroup" and "watchdog" in layers):
             raise Unsupported(f"the {layer} layer is required, and is not available", _LAYER_REMEDIES[layer])

@@ -23,6 +23,7 @@ from agentcelld.plan.supervision import held_files, plan_path_layer, plan_superv
 from agentcelld.plan.syscalls import plan_filters
 from agentcelld.plan.system import add_rootfs
 from agentcelld.plan.toolchain_table import CACHES_AT
+from agentcelld.plan.writable_root import RootPlanner
 from agentcelld.protocol.policy import Policy
 
 
@@ -31,22 +32,32 @@ def make_plan(policy: Policy, host: Host) -> Plan:
         without_supervisor.check_policy(policy)
     if policy.is_landlock_tier:
         return plan_landlock_tier(policy, host)
-    home.check(policy)
+    writable = RootPlanner(policy, host) if policy.root else None
+    if writable:
+        policy = writable.policy
+    else:
+        home.check(policy)
     if policy.nested:
         nested.check_policy(policy, host)
-    sources = Sources(policy, host)
+    sources = Sources(policy, host, writable.snapshot if writable else None)
     snapshot, project, repository = sources.snapshot, sources.project, sources.repository
     requested, granted, tools = sources.requested, sources.granted, sources.tools
 
-    layout = Layout()
+    layout = writable.layout if writable else Layout()
     if around := repository.surroundings:
         requested, granted = [*requested, around], [*granted, around]
     layout.add(*[etc.GITCONFIG] * bool(project or policy.hide), *tools.files)
-    shell, copy = _add_system(layout, policy, host, granted + tools.grants, snapshot)
+    shell, copy = "", None
+    if writable:
+        writable.add_system()
+    else:
+        shell, copy = _add_system(layout, policy, host, granted + tools.grants, snapshot)
     add_grants(layout, granted + tools.grants, policy.cell_home)
     home.add_files(layout, policy)
     git = add_git(layout, policy, host, sources)
-    if git.full_name and isinstance(layout.nodes.get("/etc/passwd"), File):
+    if writable:
+        writable.keep_git_files_apart()
+    elif git.full_name and isinstance(layout.nodes.get("/etc/passwd"), File):
         layout.add(etc.passwd(policy, shell, git.full_name))
     for dot_git in filter(layout.is_free, repository.other_worktrees):
         layout.add(File(dot_git, mode=0o444))  # Without it, git would take that worktree for gone, and prune it.
@@ -68,7 +79,8 @@ def make_plan(policy: Policy, host: Host) -> Plan:
         policy, host, granted + tools.grants + git.grants, snapshot
     )
     watched = apply_restrictions(layout, restrictions, snapshot)
-    paths = plan_path_layer(policy, granted, repository, watched, layout, snapshot, host.root)
+    closed_bits = set_id_bits(granted, snapshot) if host.root else 0
+    paths = plan_path_layer(policy, granted, repository, watched, layout, snapshot, host, closed_bits)
     if paths and not host.can_supervise:
         without_supervisor.check_paths(paths)
     sockets = close_host_sockets(policy, host, layout, snapshot)
@@ -77,8 +89,11 @@ def make_plan(policy: Policy, host: Host) -> Plan:
         system.fit_into_copy(layout, copy)
     root, mounts = layout.steps()
     root = tuple(system.relative_to_copy(step, copy) for step in root) if copy else root
-    limits = plan_limits(policy, host, granted, mounts, (one.dst for one in granted if one.kind == "overlay"))
-    redirects = policy.network == "gate" and not policy.nested  # bubblewrap fails on a mount that is a link.
+    root = writable.with_owners(root) if writable else root
+    overlays = [one.dst for one in granted if one.kind == "overlay"] + ["/"] * bool(writable)
+    limits = plan_limits(policy, host, granted, mounts, overlays)
+    # bubblewrap fails on a mount that is a link.
+    redirects = policy.network == "gate" and not (policy.nested or writable)
     stores = java.find_stores(layout, tools.grants, snapshot) if redirects else {}
     spec = JailSpec(
         uid=policy.uid,
@@ -93,7 +108,7 @@ def make_plan(policy: Policy, host: Host) -> Plan:
         filters=plan_filters(
             policy,
             host,
-            set_id_bits(granted, snapshot) if host.root else 0,
+            closed_bits,
             limits.is_tied,
             paths=paths,
             guards_sockets=bool(sockets),
@@ -104,10 +119,14 @@ def make_plan(policy: Policy, host: Host) -> Plan:
         supervision=plan_supervision(policy, host, granted, paths, sockets),
         nested=policy.nested,
         java_stores=tuple(stores.values()),
+        users=writable.users(granted) if writable else None,
+        root_layers=writable.layers() if writable else (),
     )
-    environment = sources.environment(
-        policy, policy.cell_home, etc.user_name(policy), system.search_path(layout), shell
-    )
+    if writable:
+        environment, cwd = writable.environment(), writable.cwd()
+    else:
+        cwd = policy.cell_home
+        environment = sources.environment(policy, cwd, etc.user_name(policy), system.search_path(layout), shell)
     layers = layers_of(spec, limits, policy)
     denied = plan_prefixes(policy, layout)
     return Plan(
@@ -115,7 +134,7 @@ def make_plan(policy: Policy, host: Host) -> Plan:
         limits,
         layers,
         git.added_to(environment),
-        project or policy.cell_home,
+        project or cwd,
         project,
         layout,
         granted,

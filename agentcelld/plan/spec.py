@@ -8,6 +8,8 @@ from typing import Literal
 
 from msgspec import Raw, Struct
 
+from agentcelld.common.accounts import Account
+
 MASKS = "/dev/.masks"  # empty things on the read-only root, to mount over what must not be seen
 CLOSED_FOLDER, CLOSED_FILE, BLANK_FILE = f"{MASKS}/folder", f"{MASKS}/file", f"{MASKS}/blank"
 STAND_INS = f"{MASKS}/stand-ins"
@@ -33,6 +35,12 @@ AIMED_AT_A_PID = (
 PROBED_CALLS = frozenset({"name_to_handle_at", "kcmp", "request_key", "listns"})
 
 OWN_TASKS = 4  # in a slot's user namespace: the monitor's two threads, pid 1 and the first launcher
+
+GET_IDS = (
+    "For real users, install `newuidmap` (the package uidmap), have root give you 65,536 ids in /etc/subuid and "
+    "/etc/subgid, and run `agentcell stop`."
+)
+LARGEST_ACCOUNTS = 2**22  # bytes of /etc/passwd or /etc/group
 
 ROOM_TO_CLEAN_UP = 2**23  # bytes of memory that files leave to processes, which is enough for `rm`
 
@@ -65,6 +73,7 @@ class Node(Struct, frozen=True, tag=True, array_like=True):
 
 class Folder(Node, frozen=True):
     mode: int = 0o755
+    owner: tuple[int, int] | None = None  # in a cell with users
 
 
 class File(Node, frozen=True):
@@ -100,7 +109,8 @@ class Grant(Node, frozen=True):
     folder: bool
     writable: bool
     # A cache takes writes into memory, and an overlay into the first of the layers that come just before it.
-    kind: Literal["files", "device", "socket", "cache", "overlay", "layer"] = "files"
+    # The last two are layers of a writable root: one that is stored with the cell's ids, and a host's folder.
+    kind: Literal["files", "device", "socket", "cache", "overlay", "layer", "root", "rootfs"] = "files"
     overlaid: bool = False  # It is shown through a read-only overlay, in which the host's sockets are dead.
 
 
@@ -149,6 +159,7 @@ class Root(Struct, frozen=True):
     settings: bool = False  # it is a project or in a work tree, so editors' and agents' settings are protected
     git: tuple[str, ...] | None = None  # its path from the git folder that it lies in
     linked: bool = False  # that git folder is a linked worktree's
+    in_place: bool = False  # what is written there is written on the host
 
 
 class PathLayer(Struct, frozen=True):
@@ -156,6 +167,7 @@ class PathLayer(Struct, frozen=True):
     pinned: tuple[str, ...]  # the project's git folders and `.git` file
     hides: bool  # opens for reading are trapped too
     nests: bool  # a command may have a root or a mount namespace of its own
+    set_id_bits: int = 0  # that no file may get in a grant, where the filter cannot deny them everywhere
 
 
 class SocketGuard(Struct, frozen=True):
@@ -216,6 +228,21 @@ class LandlockTierSpec(Struct, frozen=True):
     guards_unix: bool  # Landlock checks connections to unix sockets, so the supervisor need not
 
 
+class Users(Struct, frozen=True):
+    """A cell with a writable root has the users of its own /etc/passwd, and a root with capabilities."""
+
+    default: str | int
+    account: Account  # of that user, when the cell was planned
+    owner: tuple[int, int]  # the ids that the monitor has, and that the owners of the grants have
+    size: int  # The cell has the ids below this.
+    is_swapped: bool  # On the host, the owner's ids and root's have traded places, so its layers need the same.
+    argv: tuple[str, ...]  # what runs if no command is given
+
+    @property
+    def is_single(self) -> bool:
+        return self.size == 1
+
+
 class JailSpec(Struct, frozen=True):
     uid: int
     change_user: bool  # the daemon is root: the monitor becomes another host user, and is sent its grants
@@ -233,13 +260,25 @@ class JailSpec(Struct, frozen=True):
     durable: bool = True  # what is written to its overlays has to reach the disk
     nested: bool = False  # commands may make namespaces and mounts
     java_stores: tuple[str, ...] = ()  # the host's paths of the stores that its mounts redirect, in their order
+    users: Users | None = None
+    root_layers: tuple[Grant, ...] = ()  # of a writable root, the top one first
+
+    @property
+    def ids(self) -> tuple[int, int]:
+        """The monitor's own, in the cell."""
+        return self.users.owner if self.users else (self.uid, self.uid)
+
+    @property
+    def has_privileged_commands(self) -> bool:
+        """Whether a command could enter a folder that has no permissions, such as MASKS."""
+        return self.nested or self.users is not None
 
     @property
     def path_layer(self) -> PathLayer | None:
         return self.supervision.paths if self.supervision else None
 
     def grants(self) -> list[Grant]:
-        return [step for step in self.mounts if isinstance(step, Grant)]
+        return [*self.root_layers, *(step for step in self.mounts if isinstance(step, Grant))]
 
 
 class StandIn(Struct, array_like=True):
@@ -260,11 +299,11 @@ class Mask(Struct, array_like=True):
 
 
 class MaskRequest(Struct):
-    uid: int | None  # whom to become, if the daemon is root
+    ids: tuple[int, int] | None  # whom to become, if the daemon is root
     masks: list[Mask]
     files: dict[str, bytes]  # to add to files on the cell's own tmpfs, before any command has run
     again: bool  # leave alone what is still mounted
-    nested: bool = False
+    privileged: bool = False  # as in `JailSpec.has_privileged_commands`
 
 
 class HeldMount(Struct, array_like=True):
@@ -279,10 +318,10 @@ class HeldMount(Struct, array_like=True):
 
 
 class HeldMountsRequest(Struct):
-    uid: int | None  # whom to become, if the daemon is root
+    ids: tuple[int, int] | None  # whom to become, if the daemon is root
     changeset: Grant
     mounts: list[HeldMount]
-    nested: bool = False
+    privileged: bool = False
 
 
 class Build(Struct):

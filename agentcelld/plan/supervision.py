@@ -7,6 +7,8 @@ written in place, where it keeps a command from changing the files that the host
 import errno
 import os
 
+from msgspec.structs import replace
+
 from agentcelld.common.agent_folders import AgentFolders, find_places
 from agentcelld.common.paths import rebase, within
 from agentcelld.git.discovery import work_tree_of
@@ -28,6 +30,8 @@ _EXECS = ("execve", "execveat")
 _OPENS = ("open", "openat", "openat2", "creat")
 _RENAMES = ("rename", "renameat", "renameat2")
 _LINKS = ("link", "linkat")
+_SETTING_USER = ("setuid", "setreuid", "setresuid")
+CHOWNS = ("chown", "fchown", "lchown", "fchownat")
 # SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV and SIGSYS come from what a thread does, not while it waits.
 # So does SIGILL, but it stays trapped, because the supervisor recognises a crash handler by it.
 _SYNCHRONOUS = [5, 6, 7, 8, 11, 31]
@@ -55,6 +59,7 @@ def plan_supervision(
     if not host.can_supervise:  # Nothing is trapped, but the daemon still connects to the monitor for its questions.
         return Supervision((), (), (), is_layer=False) if policy.has_supervisor else None
     overlays = tuple(grant.dst for grant in grants if grant.kind == "overlay" and not policy.is_landlock_tier)
+    overlays += ("/",) * policy.has_writable_root
     is_layer = bool(overlays or paths or sockets or policy.has_supervisor or policy.is_landlock_tier or policy.nested)
     if not (is_layer or policy.explain or shows_memory(policy, host)):
         return None
@@ -75,6 +80,7 @@ def watched_calls(policy: Policy, host: Host) -> frozenset[str]:
             *_EXPLAINED.split(),
             *_EXPLAINED_WITH_MOUNTS.split() * (not policy.is_landlock_tier),
         )
+    limited += _SETTING_USER * (policy.has_writable_root and host.ids.is_single)
     return frozenset(_EXECS * execs + _OPENS * ("open" in policy.audit) + (_RENAMES + _LINKS) * overlays + limited)
 
 
@@ -101,7 +107,8 @@ def plan_path_layer(
     masks: list[WatchedMount],
     layout: Layout,
     snapshot: HostSnapshot,
-    is_roots: bool,
+    host: Host,
+    set_id_bits: int,
 ) -> PathLayer | None:
     """Return what the path layer guards, or None if the cell needs none."""
     project = policy.project and os.path.realpath(policy.project)
@@ -112,17 +119,20 @@ def plan_path_layer(
             node = layout.nodes.get(dst) or layout.holder(dst)
             in_place = isinstance(node, Grant) and node.writable and node.kind == "files"
             guarded = in_place and not policy.include_protected and not is_agent_state(grant.src)
-            roots[dst] = _root(dst, grant, project, snapshot) if guarded else Root(dst, grant.src, grant.folder)
+            root = _root(dst, grant, project, snapshot) if guarded else Root(dst, grant.src, grant.folder)
+            roots[dst] = replace(root, in_place=in_place)
     hides = bool(policy.hide or repository.surroundings) or any(mask.how == "blank" for mask in masks)
     # A command can leave a mount behind in another namespace, and then remove or rename what it is mounted on.
     # And where root's filter has to see modes, only the path layer can give bubblewrap its `openat2`.
-    for_nested = policy.nested and (masks or (is_roots and any(grant.writable for grant in granted)))
-    if not (hides or for_nested or any(root.guarded for root in roots.values())):
+    for_nested = policy.nested and (masks or (host.root and any(grant.writable for grant in granted)))
+    # Owners and set-id bits are free in a writable root, and must not be in a grant. No filter can tell the two apart.
+    for_users = policy.has_writable_root and (host.root or not host.ids.is_single)
+    if not (hides or for_nested or any(root.guarded or (root.in_place and for_users) for root in roots.values())):
         return None
     tops = [root for root in roots.values() if root.guarded]
     pinned = repository.pinned
     in_cell = [rebase(path, root.src, root.dst) for path in pinned for root in tops if within(path, root.src)]
-    return PathLayer(tuple(roots.values()), tuple(in_cell), hides, may_nest(policy))
+    return PathLayer(tuple(roots.values()), tuple(in_cell), hides, may_nest(policy), set_id_bits)
 
 
 def held_files(paths: PathLayer | None, user: User) -> list[str]:

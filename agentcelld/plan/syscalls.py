@@ -10,7 +10,7 @@ import os
 import socket
 from functools import lru_cache
 from itertools import repeat
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from agentcelld.kernel import process
 from agentcelld.kernel.bpf_assembler import (
@@ -39,7 +39,15 @@ from agentcelld.plan.landlock_tier_calls import (
     trapped_calls,
 )
 from agentcelld.plan.spec import AIMED_AT_A_PID, PROBED_CALLS, Filters, PathLayer
-from agentcelld.plan.supervision import BYPASSING, check_bypasses, path_calls, restart_calls, traps_trips, watched_calls
+from agentcelld.plan.supervision import (
+    BYPASSING,
+    CHOWNS,
+    check_bypasses,
+    path_calls,
+    restart_calls,
+    traps_trips,
+    watched_calls,
+)
 from agentcelld.protocol.errors import InvalidPolicy, Unsupported, suggest
 from agentcelld.protocol.policy import Policy
 
@@ -126,6 +134,7 @@ def plan_filters(
         guards_sockets=guards_sockets,
         denies_fallocate=policy.has_overlays and not host.can_supervise,
         can_listen=host.can_supervise,
+        users=None if not policy.has_writable_root else "faked" if host.ids.is_single else "real",
     )
     return _filters(inputs)
 
@@ -165,6 +174,7 @@ class _FilterInputs(NamedTuple):
     denies_fallocate: bool
     can_listen: bool
     nested: bool
+    users: Literal["real", "faked"] | None  # None: it has no writable root
 
 
 @lru_cache(maxsize=32)
@@ -179,6 +189,7 @@ def _filters(inputs: _FilterInputs) -> Filters:
     )
     if inputs.hides is not None:
         trapped |= path_calls(inputs.hides or "openat" in inputs.watched)
+        trapped |= dict.fromkeys(CHOWNS * (inputs.users == "real"), NOTIFY)
     if inputs.nested:
         trapped |= nested.TRAPPED | dict.fromkeys(AIMED_AT_A_PID, If(0, EQUALS, 1, NOTIFY))
         trapped |= nested.UNDER_PATH_LAYER if inputs.hides is not None else {}
@@ -195,6 +206,8 @@ def _filters(inputs: _FilterInputs) -> Filters:
         tripping |= {name: NOTIFY for name in inputs.denied if name != "sendmsg" and denied.pop(name)}
     elif trapped:
         trapped |= {name: inherited.pop(name) for name in _TO_SUPERVISE if name in inherited}
+    if inputs.users == "faked" and not inputs.traps_trips and "setns" in inherited:
+        denied["setns"] = inherited.pop("setns")  # Until it runs its command, a launcher's child may need it.
     if trapped or tripping:  # Were the supervisor gone, a command's own listener could answer in its place.
         trapped = {"seccomp": If(1, ANY_BIT, NEW_LISTENER, fail_with(errno.EBUSY))} | trapped | tripping
         trapped = restart_calls("ptrace" in inputs.allowed) | trapped
@@ -250,6 +263,7 @@ def _reported(inputs: _FilterInputs, defers_signals: bool) -> dict[str, Verdict]
     """
     names = {name for names in DENIED.values() for name in names.split()} - {"unshare"}  # A launcher may need that.
     names |= set() if inputs.landlock_tier else {"socket"}
+    names -= {"setns"} if inputs.users == "faked" else set()
     names -= set() if defers_signals else PROBED_CALLS | _IO_URING
     verdicts = _defaults(NOTIFY)
     return {} if inputs.traps_trips else {name: verdicts[name] for name in names - inputs.allowed - inputs.denied}
@@ -269,12 +283,14 @@ def _denials(inputs: _FilterInputs, trip: int) -> dict[str, Verdict]:
 def _adjustments(inputs: _FilterInputs) -> dict[str, Verdict]:
     verdicts: dict[str, Verdict] = {"sched_setaffinity": _EPERM} if inputs.tied else {}
     nests = bool(inputs.allowed & {"unshare", "clone", "clone3"})
-    if not (nests or inputs.landlock_tier):
+    if not (nests or inputs.landlock_tier or inputs.users):
         verdicts |= _other_users(inputs.uid)
-    if inputs.uid == 0:
+    if inputs.users == "faked":
+        verdicts |= {name: fail_with(0) for name in (*ID_ARGUMENTS, "setgroups") if name not in inputs.watched}
+    elif inputs.uid == 0 and not inputs.users:
         # Root expects to give files away, but only one user is mapped. Success keeps `tar x` going.
-        verdicts |= {name: fail_with(0) for name in ID_ARGUMENTS if "chown" in name}
-    if inputs.set_id_bits:
+        verdicts |= dict.fromkeys(CHOWNS, fail_with(0))
+    if inputs.set_id_bits and not inputs.users:
         verdicts |= _no_set_id(inputs.set_id_bits, nests)
     if inputs.denies_fallocate:  # It could fill the disk between two polls. libc then writes the blocks instead.
         verdicts["fallocate"] = one_of(1, _ALLOCATING, fail_with(errno.EOPNOTSUPP))

@@ -186,10 +186,15 @@ def _add_kernel_views(layout: Layout) -> None:
 
 
 def add_scratch(layout: Layout, size: int, shared: bool, more: list[str]) -> None:
-    for path, mode in (_SCRATCH | dict.fromkeys(more, 0o755)).items():
-        room = (_TRUST_SIZE, False) if path == TRUST else (size, shared and not path.startswith(_IN_SCRATCH))
-        layout.add(Filesystem(path, "tmpfs", MS_NOSUID | MS_NODEV, "", mode, *room))
+    add_in_memory(layout, [*_SCRATCH, *more], size, shared)
     layout.add(Link("/var/run", "../run"))
+
+
+def add_in_memory(layout: Layout, paths: list[str], size: int, shared: bool) -> None:
+    for path in paths:
+        is_inner = path.startswith(_IN_SCRATCH)
+        room = (_TRUST_SIZE, False) if path == TRUST else (size, shared and not is_inner and not layout.below)
+        layout.add(Filesystem(path, "tmpfs", MS_NOSUID | MS_NODEV, "", _SCRATCH.get(path, 0o755), *room))
 
 
 def close_surroundings(layout: Layout, paths: Iterable[str], home: str) -> None:
@@ -205,15 +210,20 @@ def close_surroundings(layout: Layout, paths: Iterable[str], home: str) -> None:
                 layout.add(Filesystem(top, "tmpfs", MS_NOSUID | MS_NODEV, "mode=755", read_only=True))
 
 
+def find_rootfs(given: str, snapshot: HostSnapshot) -> str:
+    root, mode = find_source("rootfs", given, snapshot)
+    if not stat.S_ISDIR(mode) or not {"bin", "usr", "nix"} & set(snapshot.listdir(root)):
+        remedy = "Make one with `agentcell pack --minimal DIR` or `agentcell pack --from-tar ARCHIVE DIR`."
+        raise InvalidPolicy(f"`rootfs`: {given} is not a system tree", remedy)
+    return root
+
+
 def add_rootfs(layout: Layout, given: str, wanted: list[str], snapshot: HostSnapshot) -> None:
     """Add a system tree around what is in `layout` already, leaving room for mounts at `wanted`.
 
     The tree is never written to, so a folder that needs a mount point in it is mounted entry by entry.
     """
-    root, mode = find_source("rootfs", given, snapshot)
-    if not stat.S_ISDIR(mode) or not {"bin", "usr", "nix"} & set(snapshot.listdir(root)):
-        remedy = "Make one with `agentcell pack --minimal DIR` or `agentcell pack --from-tar ARCHIVE DIR`."
-        raise InvalidPolicy(f"`rootfs`: {given} is not a system tree", remedy)
+    root = find_rootfs(given, snapshot)
     opened = {parent for path in (*layout.nodes, *wanted) for parent in parents(path)}
     folders = [""]
     for folder in folders:

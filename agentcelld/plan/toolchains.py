@@ -38,7 +38,7 @@ def find_tools(
             _add_mise_versions(view, project)
         add_caches(view, project, has_mounts=not policy.is_landlock_tier)
         add_terminals(view)
-    if policy.rootfs is None:  # Another system has other locales and zones.
+    if policy.has_host_system:  # Another system has other locales and zones.
         add_locale_and_zone(view)
     view.tools.drop_unnameable()
     return view.tools

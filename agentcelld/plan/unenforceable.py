@@ -19,7 +19,7 @@ FOLDER_PREFIX = "agentcell-cell-"
 
 _DEFAULTS = Policy()
 _NEEDS = {
-    **dict.fromkeys(["rootfs", "hide", "home", "tmp_size"], "mounts"),
+    **dict.fromkeys(["image", "rootfs", "hide", "home", "tmp_size"], "mounts"),
     **dict.fromkeys(["secure", "deny"], "a pid namespace"),
     **dict.fromkeys(["uid", "nested"], "a user namespace"),
     "publish": "a network namespace; here a cell's servers are on the host's loopback already",

@@ -45,5 +45,7 @@ def check_paths(paths: PathLayer) -> None:
                 "succeeded. Or let the command change those files, with --include-protected."
             )
             raise refusal(f"protecting git's hooks and other settings while {root.src} is written in place", instead)
+    if any(root.in_place for root in paths.roots) and not paths.hides:
+        raise refusal("keeping the files in a writable grant yours, under a writable root,", "Grant it with `overlay`.")
     instead = "Move the env file out of the grants, or give --no-toolchains if it is a toolchain's file."
     raise refusal("hiding an env file or a file of credentials in a grant", instead)

@@ -71,6 +71,7 @@ class Task(Params, kw_only=True):
     stream: bool = False
     fds: bool = False
     umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o022
+    user: UserName | None = None  # in place of the cell's
 
     def __post_init__(self) -> None:
         if self.fds and self.stdin is not None:
@@ -87,7 +88,7 @@ class Exec(Task, kw_only=True):
 
     method = "exec"
 
-    argv: Annotated[list[Word], Meta(min_length=1)]
+    argv: list[Word]  # If it is empty, the image's entry point and command run.
     policy: dict[str, Any] | None = None
     secrets: dict[str, str] = field(default_factory=dict)  # the values for the policy's `secret`
     env: dict[str, Word] = field(default_factory=dict)

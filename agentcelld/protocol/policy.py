@@ -12,6 +12,7 @@ from typing import Annotated, Literal, NamedTuple, TypeVar, cast
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from agentcelld.protocol.caller.key_table import CHOICES
 from agentcelld.protocol.caller.keys import LONGEST_PATH, check_key, parse_size, split_mount
@@ -22,7 +23,9 @@ from agentcelld.protocol.params import Word
 from agentcelld.protocol.questions import Kind as Decided
 from agentcelld.protocol.rules import ANY_PORT, FORMS, Endpoint, HttpRule, Published, SecretRule, parse_rule
 
-Layer = Literal["namespaces", "landlock", "seccomp", "cgroup", "watchdog", "gate", "veth", "supervisor", "audit", "lsm"]
+Layer = Literal[
+    "namespaces", "landlock", "seccomp", "cgroup", "watchdog", "gate", "veth", "supervisor", "audit", "lsm", "users"
+]
 Net = Literal["none", "host", "gate", "veth"]
 Changes = Literal["discard", "keep", "commit", "dry-run"]
 OnTrip = Literal["errno", "kill"]
@@ -37,6 +40,7 @@ T = TypeVar("T")
 
 _rule_lists = attrgetter(*FORMS)
 _HOME = "/home/agent"
+_USUAL_IDS = {"root": "0", "agent": "1000", "nobody": "65534", "nogroup": "65534"}
 _MOST_RANGES = 256
 _MOST_UDP_PORTS = 64
 _MOST_SECRETS = 128
@@ -249,7 +253,15 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
     @property
     def shows_toolchains(self) -> bool:
-        return self.project is not None and self.rootfs is None if self.toolchains is None else self.toolchains
+        return self.project is not None and self.has_host_system if self.toolchains is None else self.toolchains
+
+    @property
+    def has_host_system(self) -> bool:
+        return self.rootfs is None and self.image is None
+
+    @property
+    def has_writable_root(self) -> bool:
+        return self.image is not None or self.writable_root
 
     @property
     def network(self) -> Net:
@@ -275,7 +287,7 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
     @property
     def has_overlays(self) -> bool:
-        return self.copies_project or bool(self.overlay) or self.base is not None
+        return self.copies_project or bool(self.overlay) or self.base is not None or self.has_writable_root
 
     def overlay_mounts(self) -> list[Mount]:
         return list(map(as_mount, self.overlay))
@@ -329,7 +341,7 @@ def _endpoints(egress: Rules, http_allow: Rules, http_deny: Rules, secret: Rules
 
 def parse_policy(given: dict[str, object]) -> Policy:
     for key in given:
-        if key not in Policy.__struct_fields__:
+        if key not in Policy.__struct_fields__ or key == "root":
             check_key(key)
             remedy = "The CLI and the SDK do that as they ask for a cell; over RPC, send what it stands for."
             raise InvalidPolicy(f"`{key}` is a key that the client has to resolve", remedy)
@@ -347,13 +359,32 @@ def parse_policy(given: dict[str, object]) -> Policy:
             policy.size_of(key)
     if policy.changes and not policy.has_overlays:
         remedy = "Give one of those. A workspace and other writable grants are always written in place."
-        raise InvalidPolicy("`changes` needs a `project`, an `overlay` or a `base`", remedy)
+        raise InvalidPolicy("`changes` needs a `project`, an `overlay`, an `image` or a `base`", remedy)
+    if policy.image is not None and policy.rootfs is not None:
+        raise InvalidPolicy("`image` and `rootfs` both name the cell's root", "Keep one.")
+    if policy.writable_root and policy.has_host_system and policy.base is None:
+        raise InvalidPolicy("`writable_root` needs a `rootfs`", "Give one, or an `image`, which is always writable.")
+    if given.get("uid") is not None:
+        if policy.user is not None:
+            raise InvalidPolicy("`uid` and `user` both name the cell's user", "Keep `user`.")
+        policy = replace(policy, user=policy.uid)
     if keys := [key for key in FORMS if policy.parsed(key, object)] + ["intercept"] * policy.intercept:
         _check_network(policy, keys)
     if policy.net in ("host", "veth") and (blind := [kind for kind in policy.decide if kind in ("connect", "http")]):
         remedy = "Use `egress` rules in place of `net`, or decide on less: decide_on=['exec', 'syscall']."
         raise InvalidPolicy(f"with net={policy.net}, `decide` would get no {blind[0]} events", remedy)
-    return policy
+    return policy if policy.base or policy.has_writable_root else with_only_user(policy)
+
+
+def with_only_user(policy: Policy) -> Policy:
+    """For a cell with no writable root, turn `user` into the `uid` that is all it has."""
+    if policy.user is None:
+        return policy
+    user, _, group = (_USUAL_IDS.get(name, name) for name in str(policy.user).partition(":"))
+    if not (user.isascii() and user.isdigit() and int(user) < 2**31) or group not in ("", user):
+        remedy = "Give root, agent, nobody or a number, with no other group. Only an `image` has users of its own."
+        raise InvalidPolicy(f"`user`: a cell without a writable root has no {policy.user!r}", remedy)
+    return replace(policy, uid=int(user), user=None)
 
 
 def _check_network(policy: Policy, keys: list[str]) -> None:

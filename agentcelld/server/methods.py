@@ -20,6 +20,7 @@ from agentcelld import rpc
 from agentcelld.cell.slots import Claim
 from agentcelld.lease import CellRequest, Lease, LeaseManager
 from agentcelld.plan import shortage
+from agentcelld.plan.plan import Plan
 from agentcelld.plan.planner import make_plan
 from agentcelld.protocol import jsonrpc, limits, methods
 from agentcelld.protocol.errors import CellLost, Conflict, InvalidRequest, Unsupported
@@ -127,6 +128,11 @@ class Methods:
         policy = await read_policy(given) if given else _NO_KEYS
         self._peer.check_view(policy)
         return policy
+
+    async def _plan(self, given: dict[str, object] | None) -> tuple[Policy, Plan]:
+        policy = await self._leases.resolve(await self._state.tiers.resolve(await self._policy(given)))
+        shortage.check_headroom()
+        return policy, make_plan(policy, self._host)
 
     def _secrets(self, policy: object, given: dict[str, str]) -> dict[str, str]:
         return self._state.secrets if policy is None else given
@@ -256,9 +262,7 @@ class Methods:
         if params.cell is not None:
             lease = self._leases.find(params.cell)
             return call.reply(inspect(lease.name, lease.policy, lease.plan, lease.layers, self._host))
-        policy = await self._state.tiers.resolve(await self._policy(params.policy))
-        shortage.check_headroom()
-        plan = make_plan(policy, self._host)
+        policy, plan = await self._plan(params.policy)
         layers = tuple(dict.fromkeys(plan.layers + policy.helper_layers))
         return call.reply(inspect(None, policy, plan, layers, self._host))
 
@@ -267,9 +271,7 @@ class Methods:
             lease = self._leases.find(params.cell)
             policy, plan = lease.policy, lease.plan
         else:
-            policy = await self._state.tiers.resolve(await self._policy(params.policy))
-            shortage.check_headroom()
-            plan = make_plan(policy, self._host)
+            policy, plan = await self._plan(params.policy)
         if isinstance(params, methods.PolicyWhy):
             return call.reply(await explaining.why(policy, plan, self._host, params.subject))
         return call.reply(await explaining.denials_in(policy, plan, self._host, params))

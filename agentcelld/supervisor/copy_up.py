@@ -55,7 +55,8 @@ class FolderCopyUp:
             (done, *others), self._waiting, self._worker = self._waiting, [], 0
             self._proceed(done)
             for call in others:
-                self.on_rename(call)
+                with call.as_caller():
+                    self.on_rename(call)
 
     def _folders(
         self, call: Notification, wanted: Callable[[_Entry], bool], act: Callable[[list[_Entry]], None]
@@ -95,7 +96,7 @@ class FolderCopyUp:
         if not self._worker:
             try:
                 process.sigprocmask(process.ALL_SIGNALS)
-                process.capset(0)
+                process.capset(process.capget()[0] & process.ROOT_CAPABILITIES)  # the caller's own
                 process.close_all_but(*(parent for parent, _ in places))
                 for parent, name in places:
                     os.fchdir(parent)
@@ -148,6 +149,8 @@ def _copy_up(folder: bytes) -> None:
             for name in os.listxattr(folder):
                 if name.startswith("user."):
                     os.setxattr(temporary, name, os.getxattr(folder, name))
+            with suppress(PermissionError):
+                os.lchown(temporary, found.st_uid, found.st_gid)
             os.setxattr(temporary, COPIED_UP_FROM, os.path.basename(folder))  # in case the cell ends half way
             _move_entries(folder, temporary)
             os.rename(temporary, folder)

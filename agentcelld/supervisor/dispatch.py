@@ -13,9 +13,9 @@ from contextlib import suppress
 from functools import partial
 
 from agentcelld.common.loop import READ, Loop
-from agentcelld.kernel import procfs, ptrace, seccomp
+from agentcelld.kernel import process, procfs, ptrace, seccomp
 from agentcelld.kernel.mount import AT_FDCWD
-from agentcelld.plan.spec import Filters, Supervision
+from agentcelld.plan.spec import Filters, Supervision, Users
 from agentcelld.protocol.events import Deny, Exec, Open, Trip
 from agentcelld.protocol.jsonrpc import encode
 from agentcelld.protocol.params import as_word
@@ -23,6 +23,7 @@ from agentcelld.protocol.questions import MOST_ARGV, ExecQuestion, SyscallQuesti
 from agentcelld.supervisor import hints
 from agentcelld.supervisor.arguments import describe
 from agentcelld.supervisor.attempts.calls import CallReader
+from agentcelld.supervisor.callers import Callers
 from agentcelld.supervisor.channel import DaemonChannel
 from agentcelld.supervisor.copy_up import FolderCopyUp, on_link
 from agentcelld.supervisor.nested.openat2 import on_openat2
@@ -31,6 +32,7 @@ from agentcelld.supervisor.paths import native
 from agentcelld.supervisor.paths.calls import PathCalls
 from agentcelld.supervisor.paths.lookup import Lookup
 from agentcelld.supervisor.paths.own_rules import OwnRules
+from agentcelld.supervisor.paths.ownership import OwnersLookup
 from agentcelld.supervisor.programs import Program, read_program
 from agentcelld.supervisor.sockets.calls import SocketCalls, on_ruleset
 from agentcelld.supervisor.tracing import exec_check
@@ -49,7 +51,7 @@ class Supervisor:
 
     `kill` ends a process tree that was given to `listen`. Each of the `final_handlers` answers its call, or raises an
     OSError with the errno for it. `hint` takes advice that is due only if the command fails. `lookup` and
-    `own_rules` are for a cell with `nested`.
+    `own_rules` are for a cell with `nested`, and `users` for one with a writable root.
     """
 
     def __init__(
@@ -64,7 +66,9 @@ class Supervisor:
         attempts: CallReader,
         lookup: Lookup | None = None,
         own_rules: OwnRules | None = None,
+        users: Users | None = None,
     ) -> None:
+        self._callers = Callers(users) if users else None
         self._hint, self._leak_checks, self._attempts = hint, LeakChecks(), attempts
         self._final_handlers = dict(final_handlers)
         self.channel = DaemonChannel(loop)
@@ -74,7 +78,10 @@ class Supervisor:
         self.restarts = restarts = SignalDeferrer(loop, filters.notify, lambda: bool(self._listeners.poll(0)))
         self.tracees = Tracees(loop, restarts, exec_check.OPTIONS if "exec" in spec.decide else 0)
         self._copy_up = FolderCopyUp(spec.overlays, self._finish, cgroup)
-        self.paths = PathCalls(loop, spec.paths, self.tracees, lookup, own_rules or OwnRules()) if spec.paths else None
+        finder = OwnersLookup(spec.paths, self._callers) if spec.paths and self._callers else lookup
+        self.paths = PathCalls(loop, spec.paths, self.tracees, finder, own_rules or OwnRules()) if spec.paths else None
+        if users and spec.paths:
+            native.serve_only_root(process.ROOT_CAPABILITIES)
         self._final_handlers |= self.paths.handlers() if self.paths else {}
         self._final_handlers |= SocketCalls(loop, spec.sockets, self.tracees, lookup).handlers() if spec.sockets else {}
         if own_rules and self.paths:
@@ -85,6 +92,7 @@ class Supervisor:
             bool(spec.paths and not spec.paths.nests)
             and "open" not in spec.audit
             and not spec.explains
+            and not (users and users.owner != (0, 0))
             and filters.tripping.isdisjoint(self._final_handlers)
         )
         self._always: set[object] = set()
@@ -107,7 +115,7 @@ class Supervisor:
         """
         seccomp.set_sync_wake_up(fd)
         self._listeners.register(fd, select.POLLIN)
-        listener = Listener(fd, tree, (program, argv), 1 + bool(self._filters.command))
+        listener = Listener(fd, tree, (program, argv), 1 + bool(self._filters.command), self._callers)
         self._loop.watch(fd, READ, partial(self._on_event, listener))
 
     def on_status(self, pid: int, status: int) -> None:
@@ -175,16 +183,20 @@ class Supervisor:
 
     def _proceed(self, call: Notification) -> None:
         self._attempts.on_call(call)
-        if not self.screen(call):
-            self._handlers.get(call.name, self._finish)(call)
+        with call.as_caller():
+            if not self.screen(call):
+                self._handlers.get(call.name, self._finish)(call)
 
     def _finish(self, call: Notification) -> None:
         try:
-            self._final_handlers[call.name](call) if call.name in self._final_handlers else call.answer(None)
+            if call.name not in self._final_handlers:
+                return call.answer(None)
+            with call.as_caller():
+                return self._final_handlers[call.name](call)
         except OSError as error:
-            call.answer(error.errno or errno.EINVAL)
+            return call.answer(error.errno or errno.EINVAL)
         except (ValueError, OverflowError):
-            call.answer(errno.EINVAL)
+            return call.answer(errno.EINVAL)
 
     def _end(self, call: Notification) -> None:
         self._kill(call.listener.tree)

@@ -8,6 +8,7 @@ import errno
 import os
 import struct
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 
 from agentcelld.kernel import compat, procfs, ptrace, seccomp
@@ -15,8 +16,10 @@ from agentcelld.kernel.bpf import ABIS
 from agentcelld.kernel.libc import MACHINE
 from agentcelld.kernel.mount import AT_FDCWD
 from agentcelld.kernel.ptrace import PAGE
+from agentcelld.supervisor.callers import Callers
 
 _LONGEST_PATH = 4095
+_AS_IT_IS = nullcontext()
 _OWN = (b"/proc/self/", b"/proc/thread-self/")
 
 
@@ -72,8 +75,11 @@ class Memory:
 class Listener:
     """The seccomp listener of one command and of all the processes that it starts."""
 
-    def __init__(self, fd: int, tree: object, first: tuple[bytes, list[bytes]], filters: int) -> None:
+    def __init__(
+        self, fd: int, tree: object, first: tuple[bytes, list[bytes]], filters: int, callers: Callers | None = None
+    ) -> None:
         self.fd = fd
+        self.callers = callers  # in a cell with users
         self.filters = filters  # how many the command starts with, besides the monitor's
         self.tree = tree
         self.first: tuple[bytes, list[bytes]] | None = first  # its program and argv, until that is executed
@@ -101,6 +107,10 @@ class Notification(Memory):
     def words(self, address: int, count: int) -> tuple[int, ...]:
         """Read pointers, or other unsigned numbers of their size."""
         return struct.unpack(f"{count}{'Q' if self.word == 8 else 'I'}", self.read(address, count * self.word))
+
+    def as_caller(self) -> AbstractContextManager[None]:
+        """Whatever is done to files or sockets for the call belongs in this block."""
+        return callers.acting_as(self.thread) if (callers := self.listener.callers) else _AS_IT_IS
 
     def is_waiting(self) -> bool:
         """Whether the call still awaits its answer. If it does, its thread id has not been reused."""

@@ -6,9 +6,11 @@
 #include <fcntl.h>
 #include <linux/limits.h>
 #include <linux/seccomp.h>
+#include <sched.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 enum { NOT_EXECUTABLE = 126, NOT_FOUND = 127, MOST_SHOWN = 256, MOST_EXPLAINED = 80 };
@@ -106,15 +108,32 @@ static void execute_with_shell(const struct command *command, char *program)
 /* One of the numbers may be that of the monitor's socket, so this comes after the last report. */
 static void place_pipes(const struct command *command)
 {
-    int *pipes = command->pipes + 3;
-    for (int at = 0; at < command->passed; at++) {
-        int place = command->places[at];
-        for (int later = at + 1; later < command->passed; later++)
+    int *pipes = command->pipes + 3, passed = command->launch->passed;
+    for (int at = 0; at < passed; at++) {
+        int place = command->launch->places[at];
+        for (int later = at + 1; later < passed; later++)
             if (pipes[later] == place)
                 pipes[later] = CALL(fcntl, place, F_DUPFD_CLOEXEC, 0);
         if ((pipes[at] == place ? CALL(fcntl, place, F_SETFD, 0) : CALL(dup3, pipes[at], place)) < 0)
             fail(command->arguments[0], errno, "a passed descriptor is beyond the cell's limit on open files");
     }
+}
+
+/* The capabilities stay permitted until `execve`, so that none of the user's processes can read the launcher's memory.
+ * The monitor has set the securebit that keeps them across a change of ids. */
+static void become_user(const struct command *command)
+{
+    const struct launch *launch = command->launch;
+    if (launch->flags & CHANGES_IDS) {
+        must(CALL(setgroups, launch->group_count, launch->groups));
+        must(CALL(setresgid, launch->gid, launch->gid, launch->gid));
+        must(CALL(setresuid, launch->uid, launch->uid, launch->uid));
+        must(CALL(prctl, PR_SET_DUMPABLE, 0));
+    }
+    if (launch->flags & JOINS_NAMESPACE)
+        must(CALL(setns, command->pipes[3 + launch->passed], CLONE_NEWUSER));
+    must(CALL(prctl, PR_SET_SECUREBITS, 0));
+    set_capabilities(launch->uid ? 0 : command->capabilities, command->capabilities);
 }
 
 void become_command(struct command *command)
@@ -128,6 +147,8 @@ void become_command(struct command *command)
     }
     if (command->terminal >= 0)
         CALL(setpgid, 0, 0), CALL(ioctl, command->terminal, TIOCSPGRP, &(int){CALL(getpid)});
+    if (command->capabilities)
+        become_user(command);
     command->has_started = true;
     tell(&(struct report){STARTED, .pid = CALL(getpid)}, -1, "");
     for (int stream = 0; stream < 3; stream++)

@@ -24,17 +24,20 @@ enum { UNTRAPPED_SEND = 0x400 }; /* a flag that the kernel ignores, and that kee
 /* To a launcher, once. Its three filters follow. With it come the landlock tier's ruleset, and then any terminal. */
 struct setup {
     enum { OWN_CGROUP_NAMESPACE = 1, TRAPS_EARLY = 2, HAS_TERMINAL = 4 } flags;
+    uint32_t capabilities; /* that root's commands have, in a cell with users */
     uint32_t open_files, tasks;
     uint32_t launcher_filter, notify_filter, command_filter; /* their sizes */
 };
 
 /* To a launcher, for each command. Strings follow: the folder, the search path, the arguments and the environment.
- * With it come stdin, stdout and stderr, any further pipes, and then a file with the strings if they fit in no packet. */
-enum { MOST_PASSED = 128 };
+ * With it come stdin, stdout and stderr, any further pipes, any user namespace to join, and then a file with the
+ * strings if they fit in no packet. */
+enum { MOST_PASSED = 128, MOST_GROUPS = 256 };
 struct launch {
-    enum { IS_LAST = 1 /* so start no child ahead */, STRINGS_IN_FILE = 2 } flags;
-    uint32_t umask, arguments, variables, size, passed;
+    enum { IS_LAST = 1 /* so start no child ahead */, STRINGS_IN_FILE = 2, CHANGES_IDS = 4, JOINS_NAMESPACE = 8 } flags;
+    uint32_t umask, uid, gid, arguments, variables, size, passed, group_count;
     uint16_t places[MOST_PASSED]; /* the number that each further pipe is to have */
+    uint32_t groups[MOST_GROUPS];
 };
 
 struct report {
@@ -57,7 +60,8 @@ struct report {
 
 /* If these fail, they tell the monitor and end the process: a cell must never run with a layer missing. */
 long must(long result);
-void drop_privileges(void);
+void drop_privileges(uint32_t kept);
+void set_capabilities(uint32_t effective, uint32_t permitted);
 int load_filter(const void *program, size_t size, unsigned flags);
 
 /* Returns whether the monitor still listens. */
@@ -70,8 +74,9 @@ _Noreturn void be_launcher(void);
 
 struct command {
     char *folder, *search_path, **arguments, **environment;
-    int *pipes, passed, terminal, folder_error; /* `pipes` has three, and `passed` more */
-    const uint16_t *places;
+    int *pipes, terminal, folder_error; /* `pipes` has all the descriptors that came with `launch` */
+    const struct launch *launch;
+    uint32_t capabilities;
     bool in_landlock_tier, has_started;
     struct filter { const char *program; size_t size; } notify, denied;
 };

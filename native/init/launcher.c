@@ -20,7 +20,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MOST_FDS = 4 + MOST_PASSED, MOST_FILTERS = 3 * 4096 * 8, MOST_IN_A_PACKET = 1 << 16, USUAL_WORDS = 512, USUAL_UMASK = 022 };
+enum { MOST_FDS = 5 + MOST_PASSED, MOST_FILTERS = 3 * 4096 * 8, MOST_IN_A_PACKET = 1 << 16, USUAL_WORDS = 512, USUAL_UMASK = 022 };
 
 /* What a command can change in its parent, and the next command would inherit. */
 struct inheritance {
@@ -76,7 +76,7 @@ static void seal(void)
     set_limits(&setup);
     if (setup.flags & OWN_CGROUP_NAMESPACE)
         must(CALL(unshare, CLONE_NEWCGROUP));
-    drop_privileges();
+    drop_privileges(command.capabilities = setup.capabilities);
     must(CALL(prctl, PR_SET_CHILD_SUBREAPER, 1));
     if (command.in_landlock_tier)
         must(CALL(landlock_restrict_self, fds[0], 0)), CALL(close, fds[0]);
@@ -140,7 +140,7 @@ static _Noreturn void be_child(void)
     command.arguments = words + 1, command.environment = command.arguments + launch.arguments + 1;
     char *variables = split(command.search_path + strlen(command.search_path) + 1, command.arguments, launch.arguments);
     split(variables, command.environment, launch.variables);
-    command.pipes = fds, command.passed = launch.passed, command.places = launch.places;
+    command.pipes = fds, command.launch = &launch;
     if (launch.umask != USUAL_UMASK)
         CALL(umask, launch.umask);
     become_command(&command);

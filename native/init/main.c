@@ -40,15 +40,20 @@ bool tell(const struct report *report, int fd, const char *text)
     return sent >= 0;
 }
 
-/* The process starts with one capability, which keeps commands from reading or tracing it until it is not dumpable.
- * The monitor has already emptied the bounding set and set `no_new_privs`. */
-void drop_privileges(void)
+void set_capabilities(uint32_t effective, uint32_t permitted)
 {
     struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
-    struct __user_cap_data_struct none[2] = {0};
+    struct __user_cap_data_struct sets[2] = {{effective, permitted}};
+    must(CALL(capset, &header, sets));
+}
+
+/* The process starts with a capability that no command has, which keeps them from reading or tracing it until it is
+ * not dumpable. The monitor has already cut the bounding set down and set `no_new_privs`. */
+void drop_privileges(uint32_t kept)
+{
     must(CALL(chdir, "/"));
     must(CALL(prctl, PR_SET_DUMPABLE, 0));
-    must(CALL(capset, &header, none));
+    set_capabilities(kept, kept);
 }
 
 int load_filter(const void *program, size_t size, unsigned flags)

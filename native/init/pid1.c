@@ -56,7 +56,7 @@ void be_pid1(void)
     hand_over_procfs();
     uint64_t child = 1 << (SIGCHLD - 1);
     int deaths = must(CALL(signalfd4, -1, &child, sizeof child, SFD_NONBLOCK));
-    drop_privileges();
+    drop_privileges(0);
     load_filter(only_reaping, sizeof only_reaping, 0);
 
     /* After telling of a death, it waits for the monitor alone. A flood of deaths is then one message. */

@@ -44,6 +44,7 @@ struct place {
 
 static int listener, own_descriptors = -1;
 static const struct seccomp_notif *call;
+static uint64_t root_capabilities; /* in a cell with users */
 static struct {
     uint32_t thread, mask;
     int64_t until;
@@ -163,18 +164,41 @@ static int64_t now(void)
     return time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
+static void read_callers_status(char *text, size_t size)
+{
+    snprintf(text, size, "%u/status", call->pid);
+    int fd = open(text, O_RDONLY | O_CLOEXEC);
+    ssize_t length = fd < 0 ? -1 : read(fd, text, size - 1);
+    if (fd >= 0)
+        close(fd);
+    text[length < 0 ? 0 : length] = 0;
+}
+
+/* Whether the caller has the monitor's own rights over files. */
+static bool is_callers_equal(void)
+{
+    char text[PAGE];
+    if (!root_capabilities)
+        return true;
+    read_callers_status(text, sizeof text);
+    const char *effective = strstr(text, "\nCapEff:\t");
+    return strstr(text, "\nUid:\t0\t0\t0\t0\nGid:\t0\t0\t0\t0\n") && effective &&
+           strtoull(effective + 9, NULL, 16) == root_capabilities;
+}
+
+/* In a cell with users, no filter denies these bits, and Python knows where they are allowed. */
+static bool has_set_id(int mode)
+{
+    return root_capabilities && mode & (S_ISUID | S_ISGID);
+}
+
 /* Reading it takes as long as making the file. What was read holds until any `umask` call, and for a moment at most,
  * since such a call takes effect only after it has been let through. */
 static bool take_callers_umask(void)
 {
     char text[128];
     if (last_umask.thread != call->pid || now() > last_umask.until) {
-        snprintf(text, sizeof text, "%u/status", call->pid);
-        int fd = open(text, O_RDONLY | O_CLOEXEC);
-        ssize_t length = fd < 0 ? -1 : read(fd, text, sizeof text - 1);
-        if (fd >= 0)
-            close(fd);
-        text[length < 0 ? 0 : length] = 0;
+        read_callers_status(text, sizeof text);
         const char *field = strstr(text, "\nUmask:\t");
         if (!field)
             return false;
@@ -214,7 +238,7 @@ static long give(int fd, int flags, int mode)
 
 static long create(const struct place *place, int flags, int mode)
 {
-    if (!take_callers_umask())
+    if (has_set_id(mode) || !take_callers_umask())
         return HAND_BACK;
     int fd = checked(openat(place->folder, place->name, flags | O_EXCL | O_CLOEXEC, mode));
     if (fd < 0)
@@ -322,7 +346,7 @@ static long change_mode(int file, int mode)
     if (file < 0)
         return result;
     char *slash = path_of(file, place.path) ? strrchr(place.path, '/') : NULL;
-    if (slash && !describe(file, "", &found) && !S_ISLNK(found.stx_mode) && found.stx_nlink) {
+    if (slash && !has_set_id(mode) && !describe(file, "", &found) && !S_ISLNK(found.stx_mode) && found.stx_nlink) {
         *slash = 0;
         if (may_touch(place.rights = rights_of(place.path), slash + 1) && !is_in_doubt(&place, file, ""))
             result = checked(fchmodat(own_descriptors, number(file), mode, 0));
@@ -404,7 +428,7 @@ static bool answer(bool serves_paths, bool loses_answers)
         return true; /* It has been killed. */
     } else {
         places[0].folder = places[1].folder = -1;
-        long result = serves_paths ? dispatch(places) : HAND_BACK;
+        long result = serves_paths && is_callers_equal() ? dispatch(places) : HAND_BACK;
         for (int at = 0; at < 2; at++)
             if (places[at].folder >= 0)
                 close(places[at].folder);
@@ -421,8 +445,13 @@ static bool answer(bool serves_paths, bool loses_answers)
 /* For the monitor's next cell. The monitor closes the descriptor, with all others of the last cell's. */
 EXPORT void paths_reset(void)
 {
-    own_descriptors = -1, last_umask.thread = 0;
+    own_descriptors = -1, last_umask.thread = 0, root_capabilities = 0;
     reset_tables();
+}
+
+EXPORT void paths_serve_only_root(uint64_t capabilities)
+{
+    root_capabilities = capabilities;
 }
 
 /* Answers calls for as long as they keep coming and the event loop `loop` has nothing else to do.

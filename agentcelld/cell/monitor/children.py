@@ -24,6 +24,7 @@ from agentcelld.cell.monitor.native import Report
 from agentcelld.cell.monitor.nesting import serve_nested
 from agentcelld.cell.monitor.standby import Standby
 from agentcelld.cell.monitor.trees import JobKiller, Owner, State, Tree
+from agentcelld.cell.monitor.users import CellUsers
 from agentcelld.cell.monitor.witness import Witness, lookups_of
 from agentcelld.common.loop import READ, Loop
 from agentcelld.kernel import process, procfs
@@ -31,6 +32,7 @@ from agentcelld.kernel.libc import CALL_NAMES
 from agentcelld.kernel.procfs import Process
 from agentcelld.protocol.errors import Busy, Error, NotFound, Unsupported
 from agentcelld.protocol.messages import MOST_NOTES, Denial, Lower
+from agentcelld.supervisor.differences.faked_ids import FakedIds
 from agentcelld.supervisor.differences.screen import Screen
 from agentcelld.supervisor.dispatch import Supervisor
 from agentcelld.supervisor.landlock_tier.handlers import handlers_for
@@ -64,6 +66,7 @@ class Children:
         self.paths: PathCalls | None = None
         self._screen: Screen | None = None
         self._jail = jail
+        self.users = CellUsers(spec.users, jail.slot.unsealed)
         self._witness: Witness | None = None
         if (lookups := lookups_of(jail)) >= 0:
             loop.watch(lookups, READ, lambda _: self.witness.read_lookups())
@@ -72,6 +75,8 @@ class Children:
             more = handlers_for(loop, spec, jail.tier.gate, self._launchers.alive) if jail.tier else {}
             more |= self.meter.handlers
             lookup = own_rules = None
+            if spec.users and spec.users.is_single:
+                more |= FakedIds(self.note).handlers()
             calls = self.witness.calls
             if self.meter.nested:
                 lookup, handlers = serve_nested(jail.slot.unsealed, spec.watch, self.meter.nested, self._hint)
@@ -87,6 +92,7 @@ class Children:
                 calls,
                 lookup,
                 own_rules,
+                spec.users,
             )
             self.paths = self.supervisor.paths
             self._screen = Screen(loop, spec, self._pid1.pid if self._pid1 else 0, self.paths, self.note)

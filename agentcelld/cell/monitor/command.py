@@ -87,16 +87,22 @@ class Context:
         self.layers, self.lasting = begin.layers, begin.lasting
 
     def launch_for(self, task: Task, terminal: Terminal | None) -> Launch:
+        users = self.children.users
+        account = users.find(task.user) if users.spec or task.user is not None else None
         if isinstance(task, FileTask):
-            return Launch([as_bytes(task.path)], [], b"", self.cwd, task.umask, False, Transfer.of(task))
+            path, transfer = as_bytes(task.path), Transfer.of(task)
+            return Launch([path], [], b"", self.cwd, task.umask, False, transfer, account=account)
         assert isinstance(task, Exec)
+        if not (argv := task.argv or (users.spec and users.spec.argv)):
+            raise InvalidRequest("`argv` is empty, and the cell has no image that names a command", "Name a program.")
         environment, assignments = self.environment, self._assignments
-        if terminal or task.env:
-            environment = environment | ({b"TERM": terminal.term.encode()} if terminal else {})
+        if terminal or task.env or account:
+            environment = ({b"HOME": account.home.encode()} if account else {}) | environment
+            environment |= {b"TERM": terminal.term.encode()} if terminal else {}
             environment.update((name.encode(), as_bytes(value)) for name, value in task.env.items())
             assignments = list(map(b"=".join, environment.items()))
         return Launch(
-            argv=list(map(as_bytes, task.argv)),
+            argv=list(map(as_bytes, argv)),
             environment=assignments,
             search_path=environment.get(b"PATH", b""),
             cwd=self.cwd if task.cwd is None else os.path.join(self.cwd, as_bytes(task.cwd)),
@@ -104,6 +110,8 @@ class Context:
             is_last=not self.lasting,
             pass_fds=task.pass_fds,
             has_terminal=terminal is not None,
+            account=account,
+            namespace=account and users.namespace_for(account),
         )
 
 
@@ -154,6 +162,8 @@ class Command:
         ours = [-1, -1, -1, -1]  # stdin, stdout, stderr, and the terminal's master
         try:
             self._open_stdio(terminal, theirs, ours)
+            if launch.account:
+                self._context.children.users.hand_over(launch.account, theirs + self._call.fds[3:] + self._terminal)
             self._tree = self._context.children.start(launch, theirs + self._call.fds[3:] + self._terminal, self)
         except BaseException:
             close_all([fd for fd in ours if fd >= 0] + self._terminal)

@@ -45,8 +45,8 @@ def _apply_all(request: HeldMountsRequest, user: int, mounts: int, changeset: in
     changeset = open_grant(request.changeset) if changeset < 0 else changeset
     vanishing = [(mount.open_tree(_VANISHING_FILE), mount.open_tree(_VANISHING_FOLDER)) for _ in absent]
     process.setns(mounts)
-    if request.uid is not None:
-        process.become(request.uid, request.uid)
+    if request.ids is not None:
+        process.become(*request.ids)
     for one in request.mounts:
         path = os.fsdecode(one.dst)
         if one.replaces:
@@ -54,7 +54,7 @@ def _apply_all(request: HeldMountsRequest, user: int, mounts: int, changeset: in
         if one.how == "absent":
             mount.move_mount(vanishing.pop()[stat.S_ISDIR(os.lstat(path).st_mode)], path, link_itself=True)
         elif one.how != "none":
-            with mount.in_copy_of(mounts if request.nested else None):
+            with mount.in_copy_of(mounts if request.privileged else None):
                 tree, changeset = _copy_from(changeset, one)
             mount.move_mount(tree, path, link_itself=one.how == "bind")
             os.close(tree)

@@ -19,7 +19,8 @@ from agentcelld.cell.monitor.nesting import bound_namespaces
 from agentcelld.cell.monitor.pid1 import Pid1
 from agentcelld.cell.monitor.root import Mounter, open_grant
 from agentcelld.cell.monitor.slot import Slot
-from agentcelld.kernel import landlock, process, seccomp
+from agentcelld.cell.monitor.writable_root import enter_overlay
+from agentcelld.kernel import credentials, landlock, process, seccomp
 from agentcelld.kernel.fds import pidfd_open
 from agentcelld.net.gateway import Opened, open_gateway
 from agentcelld.plan.spec import Build, Built, JailSpec
@@ -63,6 +64,8 @@ class Jail:
         return [
             ("limits", self._pin),
             ("root", self._enter_template),
+            ("namespaces", lambda: process.unshare(process.NEWNS)),
+            *[("root", self._enter_writable_root)] * bool(self.spec.users),
             ("namespaces", self._enter_namespaces),
             ("network", lambda: self._opened.extend(open_gateway(self.spec.gateway) if self.spec.gateway else ())),
             ("root", self._mount),
@@ -104,17 +107,23 @@ class Jail:
         is_in_copy = bool(grants) and not self.spec.change_user
         self.slot.template.enter(self.spec.root, self._build, self.slot.procfs, is_in_copy)
 
+    def _enter_writable_root(self) -> None:
+        assert self.spec.users
+        count = len(self.spec.root_layers)
+        layers, self._trees = self._trees[:count], self._trees[count:]
+        self.slot.upper_layers.append(enter_overlay(layers, self.spec.users, self.spec.durable))
+
     def _enter_namespaces(self) -> None:
         """With a cgroup, each launcher makes the cgroup namespace: from inside one, it could not be started there."""
-        kinds = process.NEWNS | process.NEWIPC | process.NEWUTS | process.NEWPID
+        kinds = process.NEWIPC | process.NEWUTS | process.NEWPID
         process.unshare(kinds | process.NEWCGROUP if self.cgroup < 0 else kinds)
         self.pid1 = Pid1(self.cgroup)
         self._pidfds.append(pidfd_open(self.pid1.pid))
 
     def _mount(self) -> None:
         assert self.pid1
-        mounter = Mounter(self._trees, self.spec.durable, self.spec.nested, self.pid1.take_procfs)
-        mounter.mount_all(self.spec.mounts)
+        mounter = Mounter(self._trees, self.spec, self.pid1.take_procfs)
+        mounter.mount_all()
         if (watch := self.spec.watch).shows_memory or self._build.cpus:
             self.views.mount(watch.shows_memory, self._build.cpus)
         if self.spec.nested:
@@ -126,7 +135,12 @@ class Jail:
 
     def _drop_capabilities(self) -> None:
         """A supervisor has to read commands that are not dumpable. Launchers start with what is only permitted."""
-        process.capset(process.CAP_SYS_PTRACE if self.spec.supervision else 0, process.MONITOR_CAPABILITIES)
+        if self.spec.users:
+            credentials.keep_capabilities_across_ids()
+            effective = process.USERS_MONITOR_CAPABILITIES
+        else:
+            effective = process.CAP_SYS_PTRACE if self.spec.supervision else 0
+        process.capset(effective, effective | process.MONITOR_CAPABILITIES)
 
     def _load_filter(self) -> None:
         """Where the host denies a listener, the calls that would have waited for it give ENOSYS."""

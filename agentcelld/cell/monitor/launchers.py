@@ -14,6 +14,7 @@ from agentcelld.cell.monitor import native, transfers
 from agentcelld.cell.monitor.jail import Jail
 from agentcelld.cell.monitor.native import Report
 from agentcelld.cell.monitor.transfers import Transfer
+from agentcelld.common.accounts import Account
 from agentcelld.common.loop import READ, Loop
 from agentcelld.kernel import process, procfs
 from agentcelld.kernel.fds import memfd_create
@@ -22,6 +23,7 @@ from agentcelld.plan.spec import OWN_TASKS, JailSpec
 
 _SIGKILL = 9
 _IDLE_SECONDS = 5.0
+_NO_ACCOUNT = Account(0, 0, (), "")
 
 
 class Launch(Struct):
@@ -36,6 +38,8 @@ class Launch(Struct):
     transfer: Transfer | None = None  # to do in place of running a program
     pass_fds: tuple[int, ...] = ()
     has_terminal: bool = False
+    account: Account | None = None  # in a cell with users
+    namespace: int | None = None  # to join, where that cell has a single id
 
 
 class Launcher:
@@ -107,8 +111,14 @@ class Launchers:
         strings = b"\0".join([launch.cwd, launch.search_path, *launch.argv, *launch.environment, b""])
         is_large = len(strings) > native.MOST_IN_A_PACKET
         flags = native.IS_LAST * launch.is_last | native.STRINGS_IN_FILE * is_large
-        counts = map(len, (launch.argv, launch.environment, strings, launch.pass_fds))
-        head = native.LAUNCH.pack(flags, launch.umask, *counts, struct.pack(f"{len(pipes) - 3}H", *launch.pass_fds))
+        uid, gid, groups, _ = launch.account or _NO_ACCOUNT
+        if launch.namespace is not None:
+            flags, pipes = flags | native.JOINS_NAMESPACE, [*pipes, launch.namespace]
+        elif self.spec.users and not self.spec.users.is_single:
+            flags |= native.CHANGES_IDS
+        counts = map(len, (launch.argv, launch.environment, strings, launch.pass_fds, groups))
+        lists = struct.pack(f"{len(launch.pass_fds)}H", *launch.pass_fds), struct.pack(f"{len(groups)}I", *groups)
+        head = native.LAUNCH.pack(flags, launch.umask, uid, gid, *counts, *lists)
         if not is_large:
             return self._send_to_any([head, strings], pipes, terminal)
         with open(memfd_create("agentcell"), "wb") as file:
@@ -138,8 +148,9 @@ class Launchers:
         flags |= native.HAS_TERMINAL * bool(terminal)
         # The kernel counts tasks for each user namespace apart. That binds a cell of root's too, which is not root.
         tasks = spec.watch.tasks + OWN_TASKS if spec.watch.tasks and not jail.tier else 0
+        kept = process.ROOT_CAPABILITIES if spec.users else 0
         programs = [filters.launcher, filters.notify, filters.command]
-        head = native.SETUP.pack(flags, min(spec.open_files, 2**32 - 1), tasks, *map(len, programs))
+        head = native.SETUP.pack(flags, kept, min(spec.open_files, 2**32 - 1), tasks, *map(len, programs))
         try:
             native.send(made.socket, [head, *programs], [jail.tier.ruleset, *terminal] if jail.tier else terminal)
         except OSError:
@@ -151,7 +162,9 @@ class Launchers:
         ours, theirs = native.socket_pair()
         if (pid := process.clone(cgroup=self._jail.cgroup)) == 0:
             try:
-                transfers.seal(self.spec, self._jail.tier.ruleset if self._jail.tier else None, theirs, fds)
+                transfers.seal(
+                    self.spec, self._jail.tier.ruleset if self._jail.tier else None, theirs, fds, launch.account
+                )
                 os.umask(launch.umask)
                 transfers.serve(transfer, launch.argv[0], launch.cwd, self.spec, theirs)
             except OSError as error:

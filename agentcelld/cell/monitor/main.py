@@ -65,7 +65,7 @@ def serve_slot(socket: _socket.socket) -> None:
             break
         daemon.post(jsonrpc.encode(Progress.IDLE))
         # The files in /proc/net belong to uid 0, which can change their modes and move no counter.
-        slot.renew_network(is_dirty=spec.gateway is not None or spec.uid == 0)
+        slot.renew_network(is_dirty=spec.gateway is not None or spec.uid == 0 or spec.users is not None)
     return None
 
 

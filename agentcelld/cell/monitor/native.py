@@ -8,6 +8,7 @@ import os
 import struct
 from typing import NamedTuple
 
+from agentcelld.common.accounts import MOST_GROUPS
 from agentcelld.kernel import process
 from agentcelld.kernel.fds import MFD_ALLOW_SEALING, MFD_EXEC, memfd_create
 from agentcelld.kernel.libc import MACHINE, NUMBER
@@ -19,8 +20,9 @@ STARTED, LISTENING, STOPPED, EXITED, BAD_FOLDER, NO_PROCESS, PROCFS, ORPHAN_DIED
 HAS_CHILDREN, REUSABLE = 1, 2
 CANNOT_RUN = 125  # the program's exit status if it could not start
 OWN_CGROUP_NAMESPACE, TRAPS_EARLY, HAS_TERMINAL = 1, 2, 4
-IS_LAST, STRINGS_IN_FILE = 1, 2
-SETUP, LAUNCH, _REPORT = struct.Struct("6I"), struct.Struct(f"6I{2 * MOST_PASSED_FDS}s"), struct.Struct("4i2q")
+IS_LAST, STRINGS_IN_FILE, CHANGES_IDS, JOINS_NAMESPACE = 1, 2, 4, 8
+SETUP, _REPORT = struct.Struct("7I"), struct.Struct("4i2q")
+LAUNCH = struct.Struct(f"9I{2 * MOST_PASSED_FDS}s{4 * MOST_GROUPS}s")
 MOST_IN_A_PACKET = 2**16
 
 _F_ADD_SEALS, _ALL_SEALS = 1033, 0xF

@@ -23,6 +23,7 @@ from agentcelld.plan.spec import (
     Filesystem,
     Folder,
     Grant,
+    JailSpec,
     Link,
     Step,
     System,
@@ -46,7 +47,7 @@ class Template:
         version = (build.mounts_version, build.plan_number)
         if version != self._version:  # For one plan, the daemon has checked that the host is as it was.
             sources = {step: _identity(step.src) for step in steps if type(step) is System}
-            if sources != self._sources or version[0] != self._version[0]:
+            if sources != self._sources or version[0] != self._version[0] or _changes_a_folder(self._steps, steps):
                 process.unshare(0 if is_in_copy else process.NEWNS)
                 self._build(steps, procfs)
             else:
@@ -89,6 +90,12 @@ class Template:
                 make(step)
 
 
+def _changes_a_folder(old: tuple[Step, ...], new: tuple[Step, ...]) -> bool:
+    """Whether one stays with another owner or mode. What is in it may stay too, so it cannot be made anew."""
+    folders = {step.dst: step for step in old if type(step) is Folder}
+    return any(type(step) is Folder and folders.get(step.dst, step) != step for step in new)
+
+
 def _identity(path: str) -> tuple[int, int]:
     found = os.stat(path)
     return found.st_dev, found.st_ino
@@ -121,6 +128,9 @@ def make(step: Step) -> None:
     path = step.dst[1:]
     if type(step) is Folder:
         os.mkdir(path, step.mode)
+        if step.owner:
+            os.chown(path, *step.owner)
+            os.chmod(path, step.mode)  # `mkdir` leaves out the setgid bit.
     elif type(step) is File:
         _write(path, step)
     elif type(step) is Link:
@@ -136,15 +146,15 @@ def make(step: Step) -> None:
 class Mounter:
     """Makes the mounts that are a cell's own. It takes over `trees`, which are the grants in the order of the steps."""
 
-    def __init__(self, trees: list[int], durable: bool, nested: bool, take_procfs: Callable[[], int]) -> None:
-        self._trees, self._durable, self._nested, self._take_procfs = iter(trees), durable, nested, take_procfs
+    def __init__(self, trees: list[int], spec: JailSpec, take_procfs: Callable[[], int]) -> None:
+        self._trees, self._spec, self._take_procfs = iter(trees), spec, take_procfs
         self._layers: list[int] = []
         self.upper_layers: list[int] = []  # open for listing
 
-    def mount_all(self, steps: tuple[Step, ...]) -> None:
+    def mount_all(self) -> None:
         """/proc comes last, since pid 1 is making it meanwhile."""
-        in_proc = []
-        _share([step for step in steps if type(step) is Filesystem and step.shared], self._nested)
+        steps, in_proc = self._spec.mounts, []
+        _share([step for step in steps if type(step) is Filesystem and step.shared], self._spec.nested)
         for step in steps:
             if type(step) is Grant:
                 self._grant(step)
@@ -154,13 +164,14 @@ class Mounter:
                 in_proc.append(step)
             else:
                 make(step)
+        procfs = self._take_procfs()
+        if not self._spec.users:  # Under a writable root, the template's is out of reach already.
+            mount.detach("proc")
+        mount.move_mount(procfs, "proc")
+        os.close(procfs)
         for step in steps:
             if type(step) is Filesystem and step.read_only:
                 mount.mount("", step.dst[1:], "", mount.MS_REMOUNT | mount.MS_BIND | mount.MS_RDONLY | step.flags)
-        procfs = self._take_procfs()
-        mount.detach("proc")
-        mount.move_mount(procfs, "proc")
-        os.close(procfs)
         for step in in_proc[1:]:
             if type(step) is Cover and step.src != step.dst:  # In a new /proc, no link can be in the way.
                 mount.mount(step.src[1:], step.dst[1:], "", mount.MS_BIND)
@@ -173,7 +184,9 @@ class Mounter:
             self._layers.append(tree)
             if step.kind == "overlay":
                 self.upper_layers.append(os.open("upper", os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._layers[0]))
-                _stack(self._layers, path, self._durable)
+                own, *below = attach_layers(self._layers)
+                mount_overlay(path, own, below, self._spec.durable)
+                mount.detach(STAND_INS[1:])
         elif step.overlaid:
             _show_through_overlay(tree, path)
         else:
@@ -199,22 +212,25 @@ def _share(scratch: list[Filesystem], detaches: bool) -> None:
         mount.detach(top.dst[1:])
 
 
-def _stack(layers: list[int], path: str, durable: bool) -> None:
-    """overlayfs takes its layers by path, so they are attached for a moment, where no command can come."""
+def attach_layers(layers: list[int]) -> list[str]:
+    """overlayfs takes its layers by path, so they are attached where no command can come. It closes them."""
     mount.mount("tmpfs", stage := STAND_INS[1:], "tmpfs")
     places = [f"{stage}/{number}" for number in range(len(layers))]
     for place, tree in zip(places, layers, strict=True):
         os.mkdir(place, 0o700)
         mount.move_mount(tree, place)
     close_all(layers)
-    remove_tree(f"{places[0]}/work/work")  # A cell that died before its first command has left a mark that bars it.
-    options = f"lowerdir={':'.join(places[1:])},upperdir={places[0]}/upper,workdir={places[0]}/work,userxattr,index=off"
+    return places
+
+
+def mount_overlay(path: str, own: str, below: list[str], durable: bool, more: str = "") -> None:
+    remove_tree(f"{own}/work/work")  # A cell that died before its first command has left a mark that bars it.
+    options = f"lowerdir={':'.join(below)},upperdir={own}/upper,workdir={own}/work,userxattr,index=off{more}"
     flags = mount.MS_NOSUID | mount.MS_NODEV | mount.MS_NOATIME  # A changeset knows a copied file by its access time.
     try:
         mount.mount("overlay", path, "overlay", flags, options + ",volatile" * (not durable))
     except OSError as error:
         raise OSError(error.errno, f"overlayfs: {os.strerror(error.errno or 0)}", f"/{path}") from None
-    mount.detach(stage)
 
 
 def _show_through_overlay(tree: int, path: str) -> None:

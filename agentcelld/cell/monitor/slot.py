@@ -25,6 +25,7 @@ class Slot:
         self.upper_layers: list[int] = []  # descriptors of those that the present cell writes to
         self.failure: tuple[str, OSError] | None = None  # the step of `prepare` that failed, for the jail to report
         self.procfs = -1
+        self._has_users = False
         self.lookups = -1  # a socket that hears of the names that a cell with no resolver looks up
         self._untouched: list[bytes] | None = None  # the counters of a network namespace of its own, when it was new
 
@@ -57,18 +58,22 @@ class Slot:
         process.unshare(process.NEWUTS)
         process.sethostname(b"agentcell")
         if spec.change_user:
-            process.become(spec.uid, spec.uid)
+            process.become(*spec.ids)
         os.setsid()
         os.umask(0)
         # A change of user clears this. Had the daemon died already, its socket would say so.
         process.prctl(process.PR_SET_PDEATHSIG, _SIGKILL)
         process.prctl(process.PR_SET_DUMPABLE, 0)
         process.prctl(process.PR_SET_NO_NEW_PRIVS, 1)
-        process.keep_ambient_only(process.CAP_SYS_ADMIN)
+        of_root = process.ROOT_CAPABILITIES if spec.users else 0
+        process.keep_ambient_only(process.CAP_SYS_ADMIN | of_root, of_root)
+        self._has_users = bool(spec.users)
 
     def _enter_new_network(self) -> None:
         process.unshare(process.NEWNET)
         net.bring_up_loopback()
+        if self._has_users:  # As in a container, an image's own user may listen on port 80.
+            procfs.write("sys/net/ipv4/ip_unprivileged_port_start", b"0")
         if self.lookups >= 0:
             os.close(self.lookups)
             self.lookups = -1

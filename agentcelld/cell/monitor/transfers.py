@@ -15,6 +15,7 @@ from typing import NoReturn
 from msgspec import Struct
 
 from agentcelld.cell.monitor import native
+from agentcelld.common.accounts import Account
 from agentcelld.kernel import landlock, process, seccomp
 from agentcelld.plan.spec import JailSpec
 from agentcelld.protocol import tree
@@ -52,7 +53,7 @@ class Transfer(Struct):
         return 0
 
 
-def seal(spec: JailSpec, ruleset: int | None, monitor: _socket.socket, fds: list[int]) -> None:
+def seal(spec: JailSpec, ruleset: int | None, monitor: _socket.socket, fds: list[int], account: Account | None) -> None:
     """In the fork. It does what a launcher does in native/init/, with `fds` as its stdio."""
     gc.disable()  # It could close a descriptor of the monitor's whose number is in use again.
     for number in (0, 1, 2):
@@ -62,7 +63,12 @@ def seal(spec: JailSpec, ruleset: int | None, monitor: _socket.socket, fds: list
     # The supervisor can read it only if it is dumpable. It holds the monitor's memory, so it leaves no core file, and
     # keeps a capability that it never uses: the kernel lets no process read one that has more.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    process.capset(0, 0 if spec.landlock_tier else process.CAP_SYS_PTRACE)
+    if spec.users and account and not spec.users.is_single:
+        os.setgroups(account.groups)
+        os.setresgid(*[account.gid] * 3)
+        os.setresuid(*[account.uid] * 3)
+    of_root = process.ROOT_CAPABILITIES if account and not account.uid else 0
+    process.capset(of_root, 0 if spec.landlock_tier else process.CAP_SYS_PTRACE)
     process.prctl(process.PR_SET_DUMPABLE, 1)
     with open("self/oom_score_adj", "wb", buffering=0) as score:
         score.write(b"1000")

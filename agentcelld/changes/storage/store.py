@@ -27,6 +27,7 @@ from agentcelld.common.removal import remove_tree
 from agentcelld.protocol.errors import Conflict, Error, NotFound, Unsupported, printable
 
 FORMAT = 1
+ROOT_LAYER = "root"
 UNDO_DAYS, MOST_UNDOABLE, MOST_UNCHANGED = 14, 50, 1000
 
 _ID = re.compile(r"[0-9a-f]{8}")
@@ -73,7 +74,7 @@ class Header(Struct, kw_only=True):
     command: str
     project: str | None
     overlay: list[tuple[str, str]]  # as in its policy
-    folders: Annotated[list[Folder], Meta(min_length=1)]
+    folders: list[Folder]
     bases: list[Annotated[str, Meta(pattern=rf"^{_ID.pattern}\Z")]]  # the nearest first
     started: _Time
     since_ns: int  # when the oldest of it and its bases started

@@ -136,9 +136,10 @@ class _Settings:
 
     def _put_in_front_of_git(self, own: list[Setting]) -> None:
         borrowed, layout = self._borrowed, self._borrowed.layout
-        if self._policy.rootfs:  # One that has no git must not seem to have it.
-            found = (layout.host_path(layout.resolve(f"{top}/bin/git")) for top in ("/usr/local", "/usr", ""))
-            if not any(path and borrowed.snapshot.stat(path) for path in found):
+        if not self._policy.has_host_system:  # One that has no git must not seem to have it.
+            places = [layout.resolve(f"{top}/bin/git") for top in ("/usr/local", "/usr", "")]
+            found = filter(None, map(layout.host_path, places))
+            if not (any(map(layout.has_below, places)) or any(map(borrowed.snapshot.stat, found))):
                 return
         script = _FRONT.format(home=shlex.quote(self._home), settings=shlex.quote(borrowed.write("own", render(own))))
         borrowed.programs = os.path.dirname(borrowed.write("bin/git", os.fsencode(script), 0o755))

@@ -73,7 +73,7 @@ CHOICES = {
     "on_trip": ("errno", "kill",),
     "audit": ("exec", "open", "trip",),
     "isolation": ("full", "auto", "landlock",),
-    "require": ("namespaces", "landlock", "seccomp", "cgroup", "watchdog", "gate", "veth", "supervisor", "audit", "lsm",),
+    "require": ("namespaces", "landlock", "seccomp", "cgroup", "watchdog", "gate", "veth", "supervisor", "audit", "lsm", "users",),
 }
 
 # With one of these keys, a client fills in `caller.env` or `caller.network`.

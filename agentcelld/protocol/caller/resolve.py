@@ -55,7 +55,7 @@ def resolve(given: Mapping[str, object]) -> dict[str, Any]:
 def _resolve(given: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Source], dict[str, str]]:
     """Return the policy, the sources of its secrets, and the tokens of its registries."""
     policy = resolve_values(given)
-    caller: dict[str, object] = {}
+    caller: dict[str, Any] = {}
     if names := policy.pop("profile", None):
         from agentcelld.protocol.caller.profiles import load_profile
 
@@ -84,11 +84,13 @@ def _resolve(given: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Sou
 
         sources = take_sources(policy)
         caller["sourced"] = sorted(sources)
+    defaults = default_policy()
+    if "rootfs" in policy or "image" in policy or "base" in policy:  # Another system may lack the zone.
+        zone = defaults.pop("env", {}).get("TZ")
+        if "base" in policy and isinstance(zone, str):  # Only the daemon knows which system that has.
+            caller["variables"] = [*caller.get("variables", ()), ("TZ", zone)]
     if caller:
         policy["caller"] = caller
-    defaults = default_policy()
-    if "rootfs" in policy:  # That system may lack the zone.
-        defaults.pop("env", None)
     return merge(defaults, policy), sources, tokens
 
 

@@ -38,7 +38,7 @@ class Screen:
 
     def __init__(self, loop: Loop, spec: JailSpec, pid1: int, paths: PathCalls | None, note: Callable[[str], None]):
         self._note, self._lookup = note, Lookup(bool(spec.path_layer and spec.path_layer.nests))
-        self._copied = spec.watch.changes.folders if spec.watch.changes else ()
+        self._copied = [path for path in (spec.watch.changes.folders if spec.watch.changes else ()) if path != "/"]
         self._in_place = [grant.dst for grant in spec.grants() if grant.writable and grant.kind == "files"]
         self._moves = ScratchMoves(spec)
         self._last_watcher = 0

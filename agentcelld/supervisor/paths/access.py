@@ -55,6 +55,8 @@ class AccessChecker:
     def for_change(self, place: ResolvedPath, if_hidden: int = errno.EROFS) -> Rule:
         """Return the rule for any change to a path. A hidden or read-only path fails with the errno `if_hidden`."""
         self.check_path_is_known(place)
+        if place.is_anothers:
+            raise fail(errno.EACCES)
         if not place.path:
             return PLAIN
         self.hidden.check_change(place, if_hidden)

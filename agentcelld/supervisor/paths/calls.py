@@ -11,6 +11,7 @@ from agentcelld.common import protected
 from agentcelld.common.loop import Loop
 from agentcelld.kernel import landlock
 from agentcelld.kernel.files import RENAME_EXCHANGE
+from agentcelld.kernel.libc import syscall
 from agentcelld.kernel.mount import AT_FDCWD
 from agentcelld.plan.spec import PathLayer
 from agentcelld.supervisor import metadata
@@ -56,6 +57,10 @@ _FORMS: dict[str, tuple[str, tuple[int | tuple[int], ...]]] = {
     "fchmodat2": ("chmod", (0, 1, 2, 3)),
     "fchmod": ("fchmod", (0, 1)),
     **{f"{prefix}{verb}xattr": ("xattr", (0,)) for prefix in ("", "l", "f") for verb in ("set", "remove")},
+    "chown": ("chown", (_HERE, 0, 1, 2, _NONE)),
+    "lchown": ("chown", (_HERE, 0, 1, 2, (_NO_FOLLOW,))),
+    "fchownat": ("chown", (0, 1, 2, 3, 4)),
+    "fchown": ("fchown", (0, 1, 2)),
     "bind": ("bind", (0, 1, 2)),
     "truncate": ("truncate", (0, 1)),
     "chdir": ("chdir", (0,)),
@@ -71,7 +76,7 @@ class PathCalls:
         self.daemon = DaemonClient()
         self._loop, self._lookup = loop, lookup or Lookup(spec.nests)
         self._checker, self._opener = AccessChecker(spec, self.daemon), Opener(loop, tracees)
-        self._uses_fast_path = not spec.nests
+        self._uses_fast_path, self._set_id_bits = not spec.nests, spec.set_id_bits
 
     def handlers(self) -> dict[str, Handler]:
         return dict.fromkeys(_FORMS, self._on_call)
@@ -113,7 +118,8 @@ class PathCalls:
 
     def _try_again(self, call: Notification) -> None:
         if call.is_waiting():
-            self._on_call(call)
+            with call.as_caller():
+                self._on_call(call)
 
     def _find(
         self, call: Notification, folder: int, path: int, follow: bool = False, may_be_empty: bool = False
@@ -135,12 +141,17 @@ class PathCalls:
         try:
             with self._find(call, folder, path, follow) as place:
                 self._own_rules.check_open(call, place, flags)
+                self._check_mode(place, mode if flags & os.O_CREAT or flags & os.O_TMPFILE == os.O_TMPFILE else 0)
                 editing.open_file(self._checker, self._opener, call, place, flags, mode & 0o7777)
         except FileExistsError:
             if is_exclusive or os.path.islink(place.path):
                 raise
             raise RetryLater(0) from None  # The host has just made it.
         return None
+
+    def _check_mode(self, place: ResolvedPath, mode: int) -> None:
+        if place.is_hosts and mode & self._set_id_bits:
+            raise fail(errno.EPERM)
 
     def _unsupported(self, call: Notification) -> None:
         call.answer(errno.ENOSYS)
@@ -158,6 +169,7 @@ class PathCalls:
         take_umask(call)
         with self._find(call, folder, path) as place:
             self._own_rules.check_new(call, mode % 2**16, place)
+            self._check_mode(place, mode)
             editing.make_node(self._checker, place, make)
         call.answer(0)
 
@@ -217,9 +229,22 @@ class PathCalls:
     def _change_mode(self, call: Notification, place: ResolvedPath, mode: int) -> None:
         if place.is_link:
             raise fail(errno.EOPNOTSUPP)
+        self._check_mode(place, mode)
         with callers_rights(call, place.path):
             editing.change(self._checker, place, lambda file: os.chmod(file, mode & 0o7777), of_content=False)
         call.answer(0)
+
+    def _chown(self, call: Notification, folder: int, path: int, uid: int, gid: int, flags: int) -> None:
+        if signed(flags) & ~(_NO_FOLLOW | _EMPTY_PATH):
+            raise fail(errno.EINVAL)
+        with self._find(call, folder, path, not flags & _NO_FOLLOW, bool(flags & _EMPTY_PATH)) as place:
+            _change_owner(call, place, uid, gid)
+
+    def _fchown(self, call: Notification, fd: int, uid: int, gid: int) -> None:
+        if signed(fd) < 0:
+            raise fail(errno.EBADF)
+        with self._lookup.find_path(call, fd, "", may_be_empty=True) as place:
+            _change_owner(call, place, uid, gid)
 
     def _xattr(self, call: Notification, file: int) -> None:
         """Set or remove an extended attribute. These calls are trapped because an ACL also sets the file's mode."""
@@ -263,3 +288,13 @@ class PathCalls:
         binds = attributes and not int.from_bytes(call.read(attributes, 8), "little") & ~_RIGHTS_THE_KERNEL_CHECKS
         binds = binds and not (size > 8 and call.read(attributes + 8, 1)[0] & landlock.BIND_TCP)
         call.answer(None if binds else errno.EOPNOTSUPP)
+
+
+def _change_owner(call: Notification, place: ResolvedPath, uid: int, gid: int) -> None:
+    """On the host it only seems to succeed, which keeps `tar x` and `cp -a` going."""
+    place.check_found()
+    if place.is_anothers:
+        raise fail(errno.EPERM)
+    if not place.is_hosts:
+        syscall("fchownat", place.file, b"", signed(uid), signed(gid), _EMPTY_PATH)
+    call.answer(0)

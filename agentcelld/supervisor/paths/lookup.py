@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 
 from agentcelld.common.paths import normalise, within
-from agentcelld.kernel import mount, process
+from agentcelld.kernel import credentials, mount, process
 from agentcelld.kernel.fds import pidfd_getfd
 from agentcelld.kernel.mount import AT_FDCWD
 from agentcelld.kernel.procfs import pid_in_cell, status_field
@@ -70,6 +70,8 @@ class ResolvedPath:
     # These are set only in a cell with `nested`, where the caller's mounts may differ from the cell's.
     is_read_only = is_mount_point = False
     open: Callable[[int], int] | None = None  # opens it with these flags, if the monitor itself must not
+    # And these only in a cell with users: it is written in place, and the caller is not one who may do that.
+    is_hosts = is_anothers = False
 
     def __init__(self, fd: int, name: str = "", slash: bool = False, path: str | None = None) -> None:
         self.folder, self.name, self.slash = fd, name, slash
@@ -182,11 +184,8 @@ def callers_rights(call: Notification, path: str, writes: bool = False) -> Itera
     if is_own:
         yield
         return
-    process.capset(0, process.MONITOR_CAPABILITIES)
-    try:
+    with credentials.capabilities(remove=process.CAP_SYS_PTRACE):
         yield
-    finally:
-        process.capset(process.CAP_SYS_PTRACE, process.MONITOR_CAPABILITIES)
 
 
 class Lookup:

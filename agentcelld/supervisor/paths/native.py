@@ -46,6 +46,11 @@ def reset() -> None:
     _library.paths_reset()
 
 
+def serve_only_root(capabilities: int) -> None:
+    """In a cell with users, leave to Python the calls of anyone who lacks root's ids or these capabilities."""
+    _library.paths_serve_only_root(ctypes.c_uint64(capabilities))
+
+
 def admit(folder: str, rights: int) -> None:
     """Let the fast path serve calls in this folder, with these flags."""
     _admit(os.fsencode(folder), rights)

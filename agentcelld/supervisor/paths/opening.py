@@ -110,7 +110,8 @@ class Opener:
             if not call.is_waiting() or self._tracees.interrupt_if_due(call):
                 os.close(fd)
             else:
-                then(min(2 * delay, _LATEST))
+                with call.as_caller():
+                    then(min(2 * delay, _LATEST))
 
         self._loop.set_alarm(delay, proceed)
 

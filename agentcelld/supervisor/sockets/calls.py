@@ -82,7 +82,8 @@ class SocketCalls:
         def proceed() -> None:
             self._waiting -= 1
             if progress.operation.call.is_waiting():
-                self._advance(progress)
+                with progress.operation.call.as_caller():
+                    self._advance(progress)
 
         self._waiting += 1
         delay = min((time.monotonic() - progress.moved_at) / 8, _LATEST)

@@ -9,7 +9,7 @@ import struct
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from agentcelld.kernel import process, procfs
+from agentcelld.kernel import credentials, process, procfs
 from agentcelld.kernel.libc import syscall
 from agentcelld.supervisor.notification import Notification, signed
 from agentcelld.supervisor.paths.lookup import dup_callers_fd, fail
@@ -98,8 +98,9 @@ def _check_credentials(call: Notification, body: bytes) -> None:
     pid, uid, gid = _CREDENTIALS.unpack(body)
     if [b"%d" % pid] != procfs.status_field(call.thread, b"NStgid").split()[-1:]:
         raise fail(errno.EPERM)
-    for claimed, table in ((uid, "uid_map"), (gid, "gid_map")):  # In any namespace, a cell has one of each.
-        if [b"%d" % claimed] != procfs.read(f"{call.thread}/{table}").split()[:1]:
+    for claimed, own, table in ((uid, os.geteuid(), "uid_map"), (gid, os.getegid(), "gid_map")):
+        first, _, count, *more = map(int, procfs.read(f"{call.thread}/{table}").split() or (-1, 0, 1))
+        if claimed != (own if more or count > 1 else first):  # A nested namespace may give the one id another number.
             raise fail(errno.EINVAL)
 
 
@@ -118,10 +119,9 @@ def send(
     """Send without waiting. A unix socket's peer is told that the caller sent it, which takes CAP_SYS_ADMIN."""
     with ExitStack() as undo:
         if sock.family == _socket.AF_UNIX:
-            sender = _CREDENTIALS.pack(call.pid, os.getuid(), os.getgid())
+            sender = _CREDENTIALS.pack(call.pid, os.geteuid(), os.getegid())
             control += _control_message(_socket.SOL_SOCKET, _socket.SCM_CREDENTIALS, sender)
-            undo.callback(process.capset, process.CAP_SYS_PTRACE, process.MONITOR_CAPABILITIES)
-            process.capset(process.MONITOR_CAPABILITIES, process.MONITOR_CAPABILITIES)
+            undo.enter_context(credentials.capabilities(add=process.CAP_SYS_ADMIN))
         buffers = list(
             map(ctypes.create_string_buffer, (address, _PART.pack(ctypes.addressof(data), len(data)), control))
         )

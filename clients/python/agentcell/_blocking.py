@@ -11,7 +11,7 @@ from agentcell._map.client import MAX_VALUE, run_map
 from agentcell._rpc.params import exec_params
 from agentcell._rpc.waiting import blocking, run_blocking
 from agentcell._sdk import changes, fast_path
-from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, Env, OpenCell, Path, prepare, run_fresh
+from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, Env, OpenCell, Path, User, prepare, run_fresh
 from agentcell._sdk.changes import ChangesetInfo, Paths, RefMove
 from agentcell._sdk.pipeline import Stages, run_pipeline
 from agentcell._sdk.process import PIPE, Process, Stream
@@ -23,22 +23,23 @@ _KILL_TIMEOUT = 3.0
 # fmt: off
 @overload
 def run(
-    argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ..., cwd: Path | None = ...,
+    argv: Argv = ..., *, input: bytes | str | None = ..., timeout: float | None = ..., cwd: Path | None = ...,
     max_output: int | None = ..., text: Literal[False] = ..., pass_fds: Sequence[int] = ..., **policy: object,
 ) -> Result[bytes]: ...
 @overload
 def run(
-    argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ..., cwd: Path | None = ...,
+    argv: Argv = ..., *, input: bytes | str | None = ..., timeout: float | None = ..., cwd: Path | None = ...,
     max_output: int | None = ..., text: Literal[True], pass_fds: Sequence[int] = ..., **policy: object,
 ) -> Result[str]: ...
 def run(
-    argv: Argv, *, input: bytes | str | None = None, timeout: float | None = None, cwd: Path | None = None,
+    argv: Argv = (), *, input: bytes | str | None = None, timeout: float | None = None, cwd: Path | None = None,
     max_output: int | None = MAX_OUTPUT, text: bool = False, pass_fds: Sequence[int] = (), **policy: object,
 ) -> Result[Any]:
     # fmt: on
     """Run a command in a fresh cell. Other keywords are policy keys, such as `workspace`, and `decide`.
 
-    Of each stream, the first and last bytes are kept, `max_output` in all; None keeps everything.
+    With no `argv`, the `image`'s own command runs. Of each stream, the first and last bytes are kept,
+    `max_output` in all; None keeps everything.
     """
     params = exec_params(argv, cwd, None, timeout, pass_fds)
     resolved, decider = prepare(blocking, policy)
@@ -93,25 +94,25 @@ class Cell:
     # fmt: off
     @overload
     def run(
-        self, argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ...,
+        self, argv: Argv = ..., *, input: bytes | str | None = ..., timeout: float | None = ...,
         cwd: Path | None = ..., env: Env | None = ..., max_output: int | None = ..., text: Literal[False] = ...,
-        pass_fds: Sequence[int] = ...,
+        pass_fds: Sequence[int] = ..., user: User = ...,
     ) -> Result[bytes]: ...
     @overload
     def run(
-        self, argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ...,
+        self, argv: Argv = ..., *, input: bytes | str | None = ..., timeout: float | None = ...,
         cwd: Path | None = ..., env: Env | None = ..., max_output: int | None = ..., text: Literal[True],
-        pass_fds: Sequence[int] = ...,
+        pass_fds: Sequence[int] = ..., user: User = ...,
     ) -> Result[str]: ...
     def run(
-        self, argv: Argv, *, input: bytes | str | None = None, timeout: float | None = None,
+        self, argv: Argv = (), *, input: bytes | str | None = None, timeout: float | None = None,
         cwd: Path | None = None, env: Env | None = None, max_output: int | None = MAX_OUTPUT, text: bool = False,
-        pass_fds: Sequence[int] = (),
+        pass_fds: Sequence[int] = (), user: User = None,
     ) -> Result[Any]:
         # fmt: on
-        """Run a command and wait for it. `env` adds to the cell's environment."""
+        """Run a command and wait for it. `env` adds to the cell's environment, and `user` replaces its user."""
         self._latest = None
-        cell, params = self._cell, exec_params(argv, cwd, env, timeout, pass_fds)
+        cell, params = self._cell, exec_params(argv, cwd, env, timeout, pass_fds, user)
         began = time.time()
         if cell.is_plain and (result := fast_path.run(cell.connections, params, input, max_output, text)):
             if type(result.denials) is Unfetched:
@@ -121,7 +122,7 @@ class Cell:
 
     def spawn(
         self,
-        argv: Argv,
+        argv: Argv = (),
         *,
         stdin: Stream = PIPE,
         stdout: Stream = PIPE,
@@ -131,21 +132,22 @@ class Cell:
         env: Env | None = None,
         text: bool = False,
         pass_fds: Sequence[int] = (),
+        user: User = None,
     ) -> Process:
         """Start a command without waiting. Streams are given as to `subprocess.Popen`, but default to pipes."""
-        params = exec_params(argv, cwd, env, timeout, pass_fds)
+        params = exec_params(argv, cwd, env, timeout, pass_fds, user)
         connection = run_blocking(self._cell.connections.connect(blocking))
         streams = stdin, stdout, stderr
         self._latest = process = Process(self._cell, connection, argv, params, streams, text, self._processes)
         return process
 
-    def read(self, path: Path, *, max_size: int = MAX_FILE) -> bytes:
+    def read(self, path: Path, *, max_size: int = MAX_FILE, user: User = None) -> bytes:
         """A file's content, read with a command's rights. A relative path starts where commands do."""
-        return run_blocking(self._cell.read(blocking, path, max_size))
+        return run_blocking(self._cell.read(blocking, path, max_size, user))
 
-    def write(self, path: Path, data: bytes | str, *, mode: int | None = None) -> None:
+    def write(self, path: Path, data: bytes | str, *, mode: int | None = None, user: User = None) -> None:
         """Write a file with a command's rights, making missing folders."""
-        run_blocking(self._cell.write(blocking, path, data, mode))
+        run_blocking(self._cell.write(blocking, path, data, mode, user))
 
     def tighten(self, **policy: object) -> None:
         """Narrow the cell's network (`egress=[]` allows none), `hide` more, or lower a limit."""

@@ -12,7 +12,7 @@ from agentcell._rpc.event_loop import wait
 from agentcell._rpc.params import exec_params
 from agentcell._sdk import changes
 from agentcell._sdk.aio_process import Process
-from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, Env, OpenCell, Path, prepare, run_fresh
+from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, Env, OpenCell, Path, User, prepare, run_fresh
 from agentcell._sdk.changes import ChangesetInfo, Paths, RefMove
 from agentcell._sdk.pipeline import Stages, run_pipeline
 from agentcell._sdk.results import Change, Changes, HeldBack, Job, Outcome, PipelineResult, Result
@@ -37,16 +37,16 @@ __all__ = [
 # fmt: off
 @overload
 async def run(
-    argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ..., cwd: Path | None = ...,
+    argv: Argv = ..., *, input: bytes | str | None = ..., timeout: float | None = ..., cwd: Path | None = ...,
     max_output: int | None = ..., text: Literal[False] = ..., pass_fds: Sequence[int] = ..., **policy: object,
 ) -> Result[bytes]: ...
 @overload
 async def run(
-    argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ..., cwd: Path | None = ...,
+    argv: Argv = ..., *, input: bytes | str | None = ..., timeout: float | None = ..., cwd: Path | None = ...,
     max_output: int | None = ..., text: Literal[True], pass_fds: Sequence[int] = ..., **policy: object,
 ) -> Result[str]: ...
 async def run(
-    argv: Argv, *, input: bytes | str | None = None, timeout: float | None = None, cwd: Path | None = None,
+    argv: Argv = (), *, input: bytes | str | None = None, timeout: float | None = None, cwd: Path | None = None,
     max_output: int | None = MAX_OUTPUT, text: bool = False, pass_fds: Sequence[int] = (), **policy: object,
 ) -> Result[Any]:
     # fmt: on
@@ -99,39 +99,40 @@ class Cell:
     # fmt: off
     @overload
     async def run(
-        self, argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ...,
+        self, argv: Argv = ..., *, input: bytes | str | None = ..., timeout: float | None = ...,
         cwd: Path | None = ..., env: Env | None = ..., max_output: int | None = ..., text: Literal[False] = ...,
-        pass_fds: Sequence[int] = ...,
+        pass_fds: Sequence[int] = ..., user: User = ...,
     ) -> Result[bytes]: ...
     @overload
     async def run(
-        self, argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ...,
+        self, argv: Argv = ..., *, input: bytes | str | None = ..., timeout: float | None = ...,
         cwd: Path | None = ..., env: Env | None = ..., max_output: int | None = ..., text: Literal[True],
-        pass_fds: Sequence[int] = ...,
+        pass_fds: Sequence[int] = ..., user: User = ...,
     ) -> Result[str]: ...
     async def run(
-        self, argv: Argv, *, input: bytes | str | None = None, timeout: float | None = None,
+        self, argv: Argv = (), *, input: bytes | str | None = None, timeout: float | None = None,
         cwd: Path | None = None, env: Env | None = None, max_output: int | None = MAX_OUTPUT, text: bool = False,
-        pass_fds: Sequence[int] = (),
+        pass_fds: Sequence[int] = (), user: User = None,
     ) -> Result[Any]:
         # fmt: on
-        return await self._cell.run(wait, exec_params(argv, cwd, env, timeout, pass_fds), input, max_output, text)
+        return await self._cell.run(wait, exec_params(argv, cwd, env, timeout, pass_fds, user), input, max_output, text)
 
     async def spawn(
-        self, argv: Argv, *, timeout: float | None = None, cwd: Path | None = None, env: Env | None = None
+        self, argv: Argv = (), *, timeout: float | None = None, cwd: Path | None = None, env: Env | None = None,
+        user: User = None,
     ) -> Process:
         """Start a command with three pipes, without waiting for it."""
-        params = exec_params(argv, cwd, env, timeout)
+        params = exec_params(argv, cwd, env, timeout, user=user)
         connection = await self._cell.connections.connect(wait)
         # Held here so that, as with Popen, dropping the process does not kill the command.
         self._spawned = [*(other for other in self._spawned if not other.advance()), connection]
         return await Process.start(self._cell, connection, params)
 
-    async def read(self, path: Path, *, max_size: int = MAX_FILE) -> bytes:
-        return await self._cell.read(wait, path, max_size)
+    async def read(self, path: Path, *, max_size: int = MAX_FILE, user: User = None) -> bytes:
+        return await self._cell.read(wait, path, max_size, user)
 
-    async def write(self, path: Path, data: bytes | str, *, mode: int | None = None) -> None:
-        await self._cell.write(wait, path, data, mode)
+    async def write(self, path: Path, data: bytes | str, *, mode: int | None = None, user: User = None) -> None:
+        await self._cell.write(wait, path, data, mode, user)
 
     async def tighten(self, **policy: object) -> None:
         await self._cell.tighten(wait, policy)

@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-def exec_params(argv: Any, cwd: Any, env: object, timeout: float | None, pass_fds: Any = ()) -> dict[str, Any]:
+def exec_params(
+    argv: Any, cwd: Any, env: object, timeout: float | None, pass_fds: Any = (), user: str | int | None = None
+) -> dict[str, Any]:
     if isinstance(argv, (str, bytes)):
         raise InvalidRequest("`argv` is a list of arguments", "For a shell line, pass ['sh', '-c', line].")
     try:
@@ -23,8 +25,16 @@ def exec_params(argv: Any, cwd: Any, env: object, timeout: float | None, pass_fd
         params["env"] = variables(env)
     if timeout is not None:
         params["timeout"] = timeout
+    if user is not None:
+        params |= user_param(user)
     if pass_fds:
         from agentcell._rpc.descriptors import checked
 
         params["pass_fds"] = checked(pass_fds)
     return params
+
+
+def user_param(user: object) -> dict[str, Any]:
+    if user is not None and type(user) not in (str, int):
+        raise InvalidRequest(f"`user`: {user!r} is no name or number", "Give 'NAME', 'NAME:GROUP' or a uid.")
+    return {} if user is None else {"user": user}

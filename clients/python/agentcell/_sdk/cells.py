@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from agentcell._rpc import codec, daemon
 from agentcell._rpc.connection import Connection, RequestNotRead, checked_result
+from agentcell._rpc.params import user_param
 from agentcell._rpc.waiting import blocking
 from agentcell._sdk.admission import CALL, Need, take_turn
 from agentcell._sdk.leads import add_leads
@@ -49,6 +50,8 @@ if TYPE_CHECKING:
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Argv = Sequence[Path]
 Env = Mapping[str, str | bytes | os.PathLike[str]]
+
+User = str | int | None
 
 codec.use_standard_json()
 
@@ -331,14 +334,14 @@ class OpenCell:
     async def tighten(self, wait: Wait, policy: Mapping[str, object]) -> None:
         await self.call_daemon(wait, "cell.tighten", policy=resolve_values(policy))
 
-    async def read(self, wait: Wait, path: Path, max_size: int) -> bytes:
-        params = {"path": word(path), "max_size": max_size}
+    async def read(self, wait: Wait, path: Path, max_size: int, user: User = None) -> bytes:
+        params = {"path": word(path), "max_size": max_size, **user_param(user)}
         result = await self.connections.use(wait, "file.read", params, None, max_size, False)
         _check_file(result, path)
         return bytes(result.stdout)
 
-    async def write(self, wait: Wait, path: Path, data: bytes | str, mode: int | None) -> None:
-        params = {"path": word(path), "mode": mode}
+    async def write(self, wait: Wait, path: Path, data: bytes | str, mode: int | None, user: User = None) -> None:
+        params = {"path": word(path), "mode": mode, **user_param(user)}
         _check_file(
             await self.connections.use(wait, "file.write", params, data, 0, False),
             path,

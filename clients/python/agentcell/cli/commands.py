@@ -62,10 +62,11 @@ COMMANDS = {
     "run": Command(
         "run.run",
         "[policy] [options] [-- CMD...]",
-        "Run a command in a fresh cell. With no command, open a shell.",
+        "Run a command in a fresh cell. With no command, open a shell or run the image's own.",
         """
         agentcell run --project . --hide .env -- bash
         agentcell run --project . --changes keep -- agent
+        agentcell run --image debian:12 -- apt-get --version
         agentcell run --workspace ./project -- sh -c 'make && ./test'
         agentcell run --egress api.example.com --secret API_KEY@api.example.com -- agent
         agentcell run --ro data.csv --timeout 10 -- python3 - < analyse.py
@@ -93,7 +94,11 @@ COMMANDS = {
         agentcell exec build --cwd src --env CC=clang -- make
         agentcell exec build                # a shell
         """,
-        {**_RUNNING, "env": ("variables", "K[=V]", "set a variable; K alone passes your value")},
+        {
+            **_RUNNING,
+            "env": ("variables", "K[=V]", "set a variable; K alone passes your value"),
+            "user": ("word", "USER[:GROUP]", "run as this user of a cell that has an image"),
+        },
         words=(0, 1),
     ),
     "attach": Command(

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 TIMED_OUT = 124
 _MAX_JSON_OUTPUT = 2**20
-_SHELL = ["sh", "-c", "PS1='(cell) $PWD$ ' exec \"$SHELL\""]
+_SHELL = ["sh", "-c", "PS1='(cell) $PWD$ ' exec \"${SHELL:-$(command -v bash || echo sh)}\""]
 
 
 def run(parsed: flags.Arguments) -> int:
@@ -48,7 +48,9 @@ def _run(parsed: flags.Arguments, name: str | None = None) -> int:
     params = _params(parsed) | ({"name": name} if name else {})
     params |= policy_params(parsed.policy)
     policy = params["policy"]
-    if not parsed.command and "workspace" not in policy and os.isatty(2):
+    if not parsed.command and "image" in policy:
+        params["argv"] = []
+    elif not parsed.command and "workspace" not in policy and os.isatty(2):
         say("this cell's home is thrown away when you leave; --workspace DIR keeps it")
     if parsed.options.get("standalone"):
         from agentcell._rpc.autostart import private_daemon
@@ -100,7 +102,7 @@ def _params(parsed: flags.Arguments) -> dict[str, Any]:
     argv, env = parsed.command or _SHELL, parsed.options.get("env")
     assignments = env or parsed.policy.get("env")
     passed = _named_descriptors(argv + assignments if isinstance(assignments, list) else argv)
-    params = exec_params(argv, parsed.options.get("cwd"), env, timeout, passed)
+    params = exec_params(argv, parsed.options.get("cwd"), env, timeout, passed, parsed.options.get("user"))
     params["umask"] = os.umask(0o022)
     return params
 
