@@ -63,9 +63,10 @@ def python_table() -> str:
         "CHOICES = {",
         *(f'    "{name}": {python_tuple(words)},' for name, words in choices.items()),
         "}\n",
-        "# With one of these keys, a client fills in `caller.env` or `caller.network`.",
+        "# With one of these keys, a client fills in `caller.env`, `caller.network` or `caller.images`.",
         f"KEYS_NEEDING_ENV = {python_tuple(keys_needing('env'))}",
         f"KEYS_NEEDING_NETWORK = {python_tuple(keys_needing('network'))}",
+        f"KEYS_NEEDING_IMAGES = {python_tuple(keys_needing('images'))}",
     ]
     return "\n".join(lines) + "\n"
 
@@ -75,6 +76,9 @@ def c_tables() -> str:
         "caller_variables": keys.CALLER_VARIABLES,
         "proxy_variables": keys.PROXY_VARIABLES,
         "trust_variables": keys.TRUST_PATH_VARIABLES,
+        "image_variables": keys.IMAGE_VARIABLES,
+        "image_path_variables": keys.IMAGE_PATH_VARIABLES,
+        "keys_needing_images": keys_needing("images"),
         "keys_needing_env": keys_needing("env"),
         "keys_needing_network": keys_needing("network"),
     }

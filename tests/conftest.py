@@ -50,6 +50,8 @@ def daemon():
         patch.setenv("AGENTCELL_LSM_SOCKET", str(place / "no-helper.sock"))
         if disk := os.environ.get("AGENTCELL_TEST_DISK"):  # An old kernel's tmpfs cannot hold an overlay's layers.
             patch.setenv("XDG_STATE_HOME", tempfile.mkdtemp(dir=disk))
+        (place / "registries.conf").write_text("unqualified-search-registries = []")  # No test pulls from outside.
+        patch.setenv("CONTAINERS_REGISTRIES_CONF", str(place / "registries.conf"))
         patch.setenv("DAEMON_SECRET", "hunter2")
         shared = Daemon(place / "pool.sock")
         try:

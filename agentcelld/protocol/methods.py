@@ -6,6 +6,7 @@ from msgspec import Meta, Struct, field
 
 from agentcelld.protocol.changes import CHANGES, Outcome
 from agentcelld.protocol.events import Kind
+from agentcelld.protocol.images import IMAGES
 from agentcelld.protocol.messages import CONTROLS, TASKS, CellName, Denial, Job, JobKill, JobList, Result, Ruling
 from agentcelld.protocol.params import Params
 from agentcelld.protocol.paths import HeldBack
@@ -213,6 +214,7 @@ METHODS: dict[str, tuple[type[Params], object]] = {
     **{name: (params, Result) for name, params in TASKS.items()},
     **{name: (params, None) for name, params in CONTROLS.items()},
     **CHANGES,
+    **IMAGES,
     "hello": (Hello, Greeting),
     "cell.create": (CellCreate, Created),
     "cell.attach": (CellAttach, Created),

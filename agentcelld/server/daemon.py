@@ -25,6 +25,7 @@ from agentcelld.cell.forks import Zygote
 from agentcelld.cell.identity import Identity
 from agentcelld.cell.remedies import NoNamespaces
 from agentcelld.cell.slots import Capacity
+from agentcelld.images.service import ImageService
 from agentcelld.kernel import landlock, process, seccomp
 from agentcelld.kernel.libc import MACHINE
 from agentcelld.lease import LeaseManager
@@ -76,13 +77,14 @@ async def run(sock: socket.socket, settings: Settings, ready: Callable[[], None]
             async with trio.open_nursery() as nursery:
                 stack.callback((zygote := Zygote(nursery)).stop)
                 factory = Factory(identity, zygote, cgroups, nursery)
+                images = ImageService(host.ids, nursery)
                 tiers = TierSelector(factory, host)
                 policy = await tiers.resolve(settings.policy)
                 pool = Pool(factory, nursery, settings.size, policy, host)
                 leases = LeaseManager(
                     pool, factory, nursery, settings.capacity, bus, HelperClient(places.helper_socket_path(), nursery)
                 )
-                state = DaemonState(pool, leases, tiers, policy, settings.secrets, host, nursery)
+                state = DaemonState(pool, leases, tiers, images, policy, settings.secrets, host, nursery)
                 nursery.start_soon(state.stop_when_idle, settings.idle_exit)
                 nursery.start_soon(_serve, sock, settings, state, ready)
                 await anext(signals)

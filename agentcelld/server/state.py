@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import trio
 
+from agentcelld.images.service import ImageService
 from agentcelld.lease import LeaseManager
 from agentcelld.plan.host import Host
 from agentcelld.pool import Pool
@@ -19,6 +20,7 @@ class DaemonState:
     pool: Pool
     leases: LeaseManager
     tiers: TierSelector
+    images: ImageService
     policy: Policy  # the default, for requests that bring none
     secrets: dict[str, str] = field(repr=False)  # for that policy
     host: Host
@@ -41,7 +43,7 @@ class DaemonState:
     async def stop_when_idle(self, seconds: float) -> None:
         while True:
             await trio.sleep(seconds / 10 if seconds else math.inf)
-            if self.leases.slots.busy or self._idle_inhibitors:
+            if self.leases.slots.busy or self.images.is_busy or self._idle_inhibitors:
                 self.active_at = trio.current_time()
             elif trio.current_time() - self.active_at >= seconds:
                 return self.stop()

@@ -8,7 +8,7 @@ import sysconfig
 _OWN = ("agentcelld", "agentcell")
 _LIBRARIES = (
     "msgspec", "trio", "attrs", "outcome", "sortedcontainers", "idna", "h11", "dns", "cryptography", "cffi",
-    "re2", "pygit2", "dulwich",
+    "re2", "pygit2", "dulwich", "isal", "oras", "requests", "urllib3", "certifi",
 )  # fmt: skip
 
 

@@ -76,6 +76,7 @@ CHOICES = {
     "require": ("namespaces", "landlock", "seccomp", "cgroup", "watchdog", "gate", "veth", "supervisor", "audit", "lsm", "users",),
 }
 
-# With one of these keys, a client fills in `caller.env` or `caller.network`.
+# With one of these keys, a client fills in `caller.env`, `caller.network` or `caller.images`.
 KEYS_NEEDING_ENV = ("workspace", "project", "rw", "bind", "bind_ro", "dir", "overlay", "base", "toolchains", "explain",)
 KEYS_NEEDING_NETWORK = ("net", "egress", "egress_deny", "egress_private", "http_allow", "http_deny", "secret", "intercept", "publish", "host_port", "ask", "registries",)
+KEYS_NEEDING_IMAGES = ("image",)

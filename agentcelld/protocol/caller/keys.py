@@ -47,6 +47,17 @@ TRUST_VARIABLES = (
 )  # fmt: skip
 TRUST_PATH_VARIABLES = (*TRUST_VARIABLES, "SSL_CERT_DIR")  # Those above name files, and this one a folder.
 
+# What a pull needs besides: where the caller's registry logins are, and what the usual credential helpers read.
+IMAGE_VARIABLES = (
+    "HOME", "PATH", "XDG_CONFIG_HOME", "XDG_RUNTIME_DIR", "AGENTCELL_IMAGE_MAX_SIZE", "DBUS_SESSION_BUS_ADDRESS",
+    "AWS_PROFILE", "AWS_REGION",
+)  # fmt: skip
+IMAGE_PATH_VARIABLES = (
+    "DOCKER_CONFIG", "REGISTRY_AUTH_FILE", "CONTAINERS_REGISTRIES_CONF", "GNUPGHOME", "PASSWORD_STORE_DIR",
+    "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "CLOUDSDK_CONFIG", "GOOGLE_APPLICATION_CREDENTIALS",
+    "AZURE_CONFIG_DIR",
+)  # fmt: skip
+
 LONGEST_PATH = 4095
 
 _UNITS = {"": 1, "b": 1} | {

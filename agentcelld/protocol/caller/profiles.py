@@ -4,7 +4,7 @@ import os
 import tomllib
 from typing import Any
 
-from agentcelld.protocol.caller import secret_sources
+from agentcelld.protocol.caller import image_key, secret_sources
 from agentcelld.protocol.caller.key_table import CHOICES, KEYS
 from agentcelld.protocol.caller.keys import check_key, is_plural, parse_size
 from agentcelld.protocol.caller.places import config_folder
@@ -16,6 +16,7 @@ _MOST_FILES = 64  # Profiles that each extend the next one twice would otherwise
 _DEEPEST = 4
 _FORMS: dict[str, tuple[tuple[type, ...], str]] = {
     "path": ((str,), '"path"'),
+    "image": ((str,), '"name:tag"'),
     "word": ((str,), '"text"'),
     "glob": ((str,), '"*.pem"'),
     "rule": ((str, int), '"text"'),
@@ -43,6 +44,8 @@ def load_profile(name: object, read: list[str], chain: tuple[str, ...] = ()) -> 
             policy = merge(policy, load_profile(parent, read, (*chain, path)))
         for key, value in given.items():
             check_form(key, value)
+        if "image" in given:
+            given["image"] = image_key.beside(given["image"], os.path.dirname(os.path.realpath(path)))
         own = resolve_values(given)
         for key, value in own.items():
             _check_resolved(key, value)

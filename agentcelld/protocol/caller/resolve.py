@@ -4,8 +4,14 @@ from __future__ import annotations
 
 import os
 
-from agentcelld.protocol.caller.key_table import KEYS_NEEDING_ENV, KEYS_NEEDING_NETWORK
-from agentcelld.protocol.caller.keys import CALLER_VARIABLES, PROXY_VARIABLES, TRUST_PATH_VARIABLES
+from agentcelld.protocol.caller.key_table import KEYS_NEEDING_ENV, KEYS_NEEDING_IMAGES, KEYS_NEEDING_NETWORK
+from agentcelld.protocol.caller.keys import (
+    CALLER_VARIABLES,
+    IMAGE_PATH_VARIABLES,
+    IMAGE_VARIABLES,
+    PROXY_VARIABLES,
+    TRUST_PATH_VARIABLES,
+)
 from agentcelld.protocol.caller.values import absolute, merge, resolve_values, word
 from agentcelld.protocol.errors import InvalidPolicy
 
@@ -68,8 +74,9 @@ def _resolve(given: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Sou
     if any(key in KEYS_NEEDING_ENV and value is not False for key, value in policy.items()):
         caller["env"] = _those_set(CALLER_VARIABLES) + _linked_folder() + _git_parameters()
     if any(key in KEYS_NEEDING_NETWORK and value not in ("none", "host", False) for key, value in policy.items()):
-        trusted = [(name, _absolute_trust(name, path)) for name, path in _those_set(TRUST_PATH_VARIABLES)]
-        caller["network"] = _those_set(PROXY_VARIABLES) + trusted
+        caller["network"] = _network_variables()
+    if any(key in policy for key in KEYS_NEEDING_IMAGES):
+        caller["images"] = image_variables()
     if files := policy.pop("env_file", None):
         for file in files:
             file.check_use(policy)
@@ -92,6 +99,17 @@ def _resolve(given: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Sou
     if caller:
         policy["caller"] = caller
     return merge(defaults, policy), sources, tokens
+
+
+def _network_variables() -> list[tuple[str, str]]:
+    trusted = [(name, _absolute_trust(name, path)) for name, path in _those_set(TRUST_PATH_VARIABLES)]
+    return _those_set(PROXY_VARIABLES) + trusted
+
+
+def image_variables() -> list[tuple[str, str]]:
+    """What the daemon needs to reach registries as the caller does."""
+    paths = [(name, absolute(name, path)) for name, path in _those_set(IMAGE_PATH_VARIABLES)]
+    return _those_set(IMAGE_VARIABLES) + paths + _network_variables()
 
 
 def _absolute_trust(name: str, value: str) -> str:

@@ -74,6 +74,8 @@ def _globs(value: object) -> list[object]:
 def _resolve_one(key: str, form: str, value: object) -> object:
     if form == "path":
         return absolute(key, value)
+    if form == "image":
+        return _image(key, value)
     if form == "mount":
         return _mount(key, value)
     if form == "number" and isinstance(value, str):
@@ -100,6 +102,15 @@ def absolute(key: str, path: object) -> str:
     if not isinstance(word(text), str):
         raise InvalidPolicy(f"`{key}`: {text!r} is not valid UTF-8", "Rename it, or grant its parent.")
     return text
+
+
+def _image(key: str, value: object) -> str:
+    from agentcelld.protocol.caller.image_key import as_path
+
+    if not isinstance(value, str | os.PathLike) or not value or "\0" in os.fsdecode(value):
+        raise InvalidPolicy(f"`{key}`: {value!r} is not an image", "Give a name, a registry's reference or a path.")
+    path = as_path(value) if isinstance(value, str) else value
+    return absolute(key, path) if path else str(value)
 
 
 def _has_link(path: str) -> bool:

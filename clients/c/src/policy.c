@@ -29,7 +29,8 @@ static void add_pairs(struct text *line, const char *const *names, bool only_abs
 static void add_caller(struct text *line, struct json policy)
 {
     bool toolchains = has_any(policy, keys_needing_env), network = has_any(policy, keys_needing_network);
-    if (!toolchains && !network)
+    bool images = has_any(policy, keys_needing_images);
+    if (!toolchains && !network && !images)
         return;
     ac_add(line, ",\"caller\":{");
     if (toolchains) {
@@ -40,6 +41,15 @@ static void add_caller(struct text *line, struct json policy)
     if (network) {
         ac_add_comma(line);
         ac_add(line, "\"network\":[");
+        add_pairs(line, proxy_variables, false);
+        add_pairs(line, trust_variables, true);
+        ac_add(line, "]");
+    }
+    if (images) {
+        ac_add_comma(line);
+        ac_add(line, "\"images\":[");
+        add_pairs(line, image_variables, false);
+        add_pairs(line, image_path_variables, true);
         add_pairs(line, proxy_variables, false);
         add_pairs(line, trust_variables, true);
         ac_add(line, "]");

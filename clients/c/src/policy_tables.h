@@ -128,6 +128,37 @@ static const char *const trust_variables[] = {
     NULL,
 };
 
+static const char *const image_variables[] = {
+    "HOME",
+    "PATH",
+    "XDG_CONFIG_HOME",
+    "XDG_RUNTIME_DIR",
+    "AGENTCELL_IMAGE_MAX_SIZE",
+    "DBUS_SESSION_BUS_ADDRESS",
+    "AWS_PROFILE",
+    "AWS_REGION",
+    NULL,
+};
+
+static const char *const image_path_variables[] = {
+    "DOCKER_CONFIG",
+    "REGISTRY_AUTH_FILE",
+    "CONTAINERS_REGISTRIES_CONF",
+    "GNUPGHOME",
+    "PASSWORD_STORE_DIR",
+    "AWS_CONFIG_FILE",
+    "AWS_SHARED_CREDENTIALS_FILE",
+    "CLOUDSDK_CONFIG",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "AZURE_CONFIG_DIR",
+    NULL,
+};
+
+static const char *const keys_needing_images[] = {
+    "image",
+    NULL,
+};
+
 static const char *const keys_needing_env[] = {
     "workspace",
     "project",

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from agentcell import aio
+    from agentcell import aio, images
     from agentcell._blocking import Cell, Changeset, Pipeline, changesets, map, run, stage
     from agentcell._decide.events import ALLOW, AUDIT, DENY, KILL, Event, Verdict, deny
     from agentcell._sdk.changes import ChangesetInfo, RefMove
@@ -73,6 +73,7 @@ __all__ = [
     "aio",
     "changesets",
     "deny",
+    "images",
     "map",
     "run",
     "stage",
@@ -97,8 +98,8 @@ if not TYPE_CHECKING:
             return import_module("agentcelld.protocol.version").VERSION
         if name not in __all__:
             raise AttributeError(f"module 'agentcell' has no attribute {name!r}")
-        if name == "aio":
-            return import_module("agentcell.aio")
+        if name in ("aio", "images"):
+            return import_module(f"agentcell.{name}")
         module = next((module for module, names in _MODULES.items() if name in names), "agentcelld.protocol.errors")
         globals()[name] = value = getattr(import_module(module), name)
         return value

@@ -192,6 +192,20 @@ COMMANDS = {
         },
         (0, _ANY),
     ),
+    "image": Command(
+        "image.main",
+        "TASK [IMAGE|PATH...] [options]",
+        "Manage the container images that --image runs. TASK is pull, import, export, ls, tag, rm or prune.",
+        """
+        agentcell image pull registry.example.com/team/task:1
+        agentcell image import ./task.tar task      # an OCI layout or archive, or from `docker save`
+        agentcell run --image task -- make test
+        agentcell image export task ./task.tar
+        agentcell image rm task
+        """,
+        {"all": ("switch", "", "ls: also the steps of builds; prune: also the images that have a name"), **_JSON},
+        (0, _ANY),
+    ),
     "tighten": Command(
         "cells.tighten",
         "NAME [policy]",

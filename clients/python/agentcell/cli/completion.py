@@ -25,6 +25,7 @@ _BY_PLACEHOLDER: dict[str, Answer] = {
     "PROGRAM": ("programs", []),
     "SHELL": ("nothing", _SHELLS),
     "VERB": ("nothing", ["ls", "diff", "commit", "undo", "abort"]),
+    "TASK": ("nothing", ["pull", "import", "export", "ls", "tag", "rm", "prune"]),
     "ACTION": ("nothing", ["ls", "deny", "allow", "reset"]),
     **dict.fromkeys(("PATH", "FILE", "GLOB", "ARCHIVE", "SRC", "DST"), ("files", [])),
 }
@@ -90,6 +91,8 @@ def _flag_value(option: str, placeholder: str, current: str) -> Answer:
         from agentcelld.protocol.caller.profiles import profile_names
 
         return ("files", []) if "/" in current else ("nothing", profile_names())
+    if option == "image":
+        return ("files", []) if current.startswith((".", "/", "~")) else ("nothing", _image_names())
     if option == "only":
         from agentcelld.protocol.caller.event_format import KINDS
 
@@ -101,6 +104,11 @@ def _flag_value(option: str, placeholder: str, current: str) -> Answer:
     if placeholder == "PROGRAM" and "/" in current:
         return "files", []
     return _BY_PLACEHOLDER.get(re.split(r"\W", placeholder)[0], _NOTHING)
+
+
+def _image_names() -> list[str]:
+    connection = running_daemon()
+    return [name for image in call(connection, "image.list") for name in image["names"]] if connection else []
 
 
 def _argument(command: Command, options: dict[str, tuple[str, str, str]], index: int, current: str) -> Answer:
@@ -116,6 +124,8 @@ def _argument(command: Command, options: dict[str, tuple[str, str, str]], index:
         return _NOTHING
     names = re.findall("[A-Z]+", placeholders[min(index, len(placeholders) - 1)])
     action, candidates = next((_BY_PLACEHOLDER[name] for name in names if name in _BY_PLACEHOLDER), _NOTHING)
+    if "IMAGE" in names:
+        return action, _image_names()
     if "NAME" in names and ":" not in current and (connection := running_daemon()):
         return action, [cell["name"] + ":" * (action == "files") for cell in call(connection, "cell.list")]
     return action, candidates

@@ -1,0 +1,70 @@
+"""What the daemon can ask of a worker."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from agentcelld.images.sources import Source
+from agentcelld.kernel.idmap import HostIds
+
+
+class _Job(Struct, tag=True):
+    pass
+
+
+class Prepare(_Job):
+    """Only what every job begins with: create the store, clear it of killed work, and migrate its owners."""
+
+
+class Scratch(_Job):
+    pass
+
+
+class Pull(_Job):
+    reference: str
+
+
+class Import(_Job):
+    source: Source
+    named: bool = False  # Give the images names: this one, or else their own.
+    name: str | None = None
+
+
+class AddLayer(_Job):
+    parent: str
+    folder: str | None
+    config: dict[str, Any]
+    created_by: str
+
+
+class Export(_Job):
+    image: str
+    name: str | None
+    file: str
+
+
+class PackLayer(_Job):
+    folder: str
+    file: str
+
+
+class UnpackLayer(_Job):
+    file: str
+    folder: str
+
+
+class Remove(_Job):
+    references: tuple[str, ...]
+
+
+class Prune(_Job):
+    named_too: bool
+
+
+Job = Prepare | Scratch | Pull | Import | AddLayer | Export | PackLayer | UnpackLayer | Remove | Prune
+
+
+class Order(Struct):
+    store: str
+    ids: HostIds
+    job: Job
