@@ -51,6 +51,21 @@ def test_a_key_in_the_history_is_refused(me, shell, since):
     assert host("git show --format=%s --name-only", me.project).split() == ["Nothing"]
 
 
+@pytest.mark.parametrize("damage", [f"echo {'1' * 40} >.git/refs/heads/bad", "echo junk >.git/index"])
+def test_a_history_that_cannot_be_searched_is_refused(me, shell, damage):
+    me.use_key("claude")
+    host(f"echo KEY={KEY} >.env; git add .env; git commit -qm Key; git rm -q .env; {damage}", me.project)
+    done = shell("claude", "true")
+    assert (done.returncode, "cannot tell whether git's history" in done.stderr) == (125, True)
+    assert shell("claude", "echo ran", "--allow-history").stdout == "ran\n"
+
+
+def test_a_repository_with_no_commit_has_no_history_to_refuse(me, shell):
+    me.use_key("claude")
+    host(f"rm -rf .git; git init -q; echo KEY={KEY} >.env", me.project)
+    assert shell("claude", "cut -c-13 .env").stdout == "KEY=agentcell\n"
+
+
 def test_a_key_stays_outside_in_odd_files_and_around_a_subfolder(me, shell, monkeypatch):
     me.use_key("claude")
     me.write("src/app/calc.py", KEY)

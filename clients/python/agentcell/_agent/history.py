@@ -5,11 +5,20 @@ import subprocess
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from agentcelld.protocol.caller.gitfiles import git_folder
 from agentcelld.protocol.caller.host_programs import HostPrograms
-from agentcelld.protocol.errors import Unsupported
+from agentcelld.protocol.errors import Unsupported, printable
 
 _MOST_COMMITS = 20_000
 _PATIENCE = 60
+
+
+class Unsearchable(Unsupported):
+    def __init__(self, top: str, cause: str) -> None:
+        super().__init__(
+            printable(f"cannot tell whether git's history of {top} holds your key: {cause}"),
+            "Mend that. Or hide the history with `--hide .git`, or leave it readable with `--allow-history`.",
+        )
 
 
 class Stored(NamedTuple):
@@ -25,15 +34,15 @@ class History:
         self._variables |= {"GIT_ALLOW_PROTOCOL": "none", "GIT_LITERAL_PATHSPECS": "1"}  # A partial clone would fetch.
 
     def of(self, top: str, paths: list[str]) -> dict[str, Stored]:
-        """`paths` lie in the work tree at `top`. The answer is empty if git does not take that for one."""
-        if not self._git or self._run(top, "rev-parse", "--git-dir").returncode:
+        """`paths` lie in the work tree at `top`. Raises Unsearchable if it has a history that git cannot read."""
+        if not os.path.lexists(f"{git_folder(top) or top + '/.git'}/HEAD"):
             return {}
         names = [os.path.relpath(path, top) for path in paths]
-        rows = self._run(top, "ls-files", "--stage", "-z", "--", *names).stdout.split(b"\0")[:-1]
+        rows = self._run(top, "ls-files", "--stage", "-z", "--", *names).split(b"\0")[:-1]
         staged = {os.fsdecode(name): start.split()[1] for start, _, name in (row.partition(b"\t") for row in rows)}
-        commits = self._run(top, "rev-list", "--all", "--reflog", f"--max-count={_MOST_COMMITS}").stdout
+        commits = self._run(top, "rev-list", "--all", "--reflog", f"--max-count={_MOST_COMMITS}")
         options = ("--stdin", "--root", "--no-commit-id", "--no-renames", "-m", "-r", "-z")
-        fields = self._run(top, "diff-tree", *options, "--", *names, given=commits).stdout.split(b"\0")
+        fields = self._run(top, "diff-tree", *options, "--", *names, given=commits).split(b"\0")
         ids = {name: {staged[name]} if name in staged else set() for name in names}
         for change, name in zip(fields[::2], fields[1::2], strict=False):
             ids.get(os.fsdecode(name), set()).update(change.split()[2:4])
@@ -44,7 +53,7 @@ class History:
         }
 
     def _blobs(self, top: str, ids: set[bytes]) -> dict[bytes, bytes]:
-        output, at, blobs = self._run(top, "cat-file", "--batch", given=b"\n".join(ids)).stdout, 0, {}
+        output, at, blobs = self._run(top, "cat-file", "--batch", given=b"\n".join(ids)), 0, {}
         while (end := output.find(b"\n", at)) >= 0:
             ident, _, *size = output[at:end].split()
             at = end + 1
@@ -52,12 +61,16 @@ class History:
                 blobs[ident], at = output[at : at + int(size[0])], at + int(size[0]) + 1
         return blobs
 
-    def _run(self, top: str, *arguments: str, given: bytes = b"") -> subprocess.CompletedProcess[bytes]:
-        argv = [str(self._git), "-C", top, "-c", "core.fsmonitor=", *arguments]
+    def _run(self, top: str, *arguments: str, given: bytes = b"") -> bytes:
+        if not self._git:
+            raise Unsearchable(top, "PATH has no git outside the folders that a cell can write to")
+        argv = [self._git, "-C", top, "-c", "core.fsmonitor=", *arguments]
         try:
-            return subprocess.run(
+            done = subprocess.run(
                 argv, input=given, env=self._variables, capture_output=True, timeout=_PATIENCE, check=False
             )
         except subprocess.TimeoutExpired:
-            cause = f"git took more than {_PATIENCE} s to say whether the history of {top} holds your key"
-            raise Unsupported(cause, "Take the key out of the files there.") from None
+            raise Unsearchable(top, f"git took more than {_PATIENCE} s") from None
+        if done.returncode:
+            raise Unsearchable(top, done.stderr.decode(errors="replace").partition("\n")[0] or "git failed")
+        return done.stdout

@@ -15,7 +15,7 @@ from itertools import accumulate, chain, islice
 from typing import Any
 
 from agentcell._agent.copies import Copier, Source
-from agentcell._agent.history import History
+from agentcell._agent.history import History, Unsearchable
 from agentcell._agent.screening import Screen
 from agentcell._agent.settings import Settings
 from agentcelld.common.paths import parents, within
@@ -80,7 +80,13 @@ class Redaction:
             if (tree := next(work_trees(os.path.dirname(path)), None)) and any(within(tree, top) for top in grants):
                 by_tree[tree].append(path)
         for tree, paths in by_tree.items():
-            for path, (staged, versions) in History(policy).of(tree, paths).items():
+            try:
+                stored = History(policy).of(tree, paths)
+            except Unsearchable:
+                if policy.get("allow_history"):
+                    continue
+                raise
+            for path, (staged, versions) in stored.items():
                 if not policy.get("allow_history") and any(self._without_keys(path, one) != one for one in versions):
                     raise Denied(
                         f"the agent could read its key in git's history of {printable(path)}",
