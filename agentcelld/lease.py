@@ -26,6 +26,8 @@ from agentcelld.holdback.changeset import HeldBackChangeset
 from agentcelld.holdback.grants import InPlaceGrants
 from agentcelld.holdback.protected_paths import ProtectedPaths
 from agentcelld.holdback.service import PathService
+from agentcelld.images.service import ImageService
+from agentcelld.images.workers import OnNotice
 from agentcelld.lsm.client import HelperClient
 from agentcelld.lsm.registration import HelperRegistration
 from agentcelld.masks.manager import MaskManager
@@ -77,6 +79,7 @@ class CellRequest:
     confirm: bool = True
     pending: PendingDecisions | None = None  # the questions put to the client that owns the cell
     claim: Claim = field(default_factory=Claim)
+    on_progress: OnNotice = None  # while its image is fetched
 
 
 class Lease:
@@ -195,9 +198,17 @@ class LeaseManager(LeaseRegistry[Lease]):
     """Opens cells for requests, and knows all that are in use."""
 
     def __init__(
-        self, pool: Pool, factory: Factory, nursery: trio.Nursery, capacity: Capacity, bus: Bus, helper: HelperClient
+        self,
+        pool: Pool,
+        factory: Factory,
+        nursery: trio.Nursery,
+        capacity: Capacity,
+        bus: Bus,
+        helper: HelperClient,
+        images: ImageService,
     ) -> None:
         super().__init__(capacity)
+        self._images = images
         self.workers = Workers(places.changes_folder(), nursery)
         self.bus = bus
         self._pool = pool
@@ -228,7 +239,7 @@ class LeaseManager(LeaseRegistry[Lease]):
     @asynccontextmanager
     async def open(self, request: CellRequest) -> AsyncIterator[Lease]:
         if request.policy.has_overlays:
-            request.policy = await self.resolve(request.policy)
+            request.policy = await self.resolve(request.policy, request.on_progress)
         name = request.name = request.name or self._unused_name()
         with ExitStack() as stack:
             stack.enter_context(self._reserved(name))
@@ -296,7 +307,7 @@ class LeaseManager(LeaseRegistry[Lease]):
             lease.masks = MaskManager(lease.plan, lease.policy.allow_history, self._watcher, self._nursery, mount, end)
         return lease.masks
 
-    async def resolve(self, policy: Policy) -> Policy:
+    async def resolve(self, policy: Policy, on_progress: OnNotice = None) -> Policy:
         """Return the policy with what its `base` and its `image` stand for, which a plan needs."""
         if policy.base:
             from agentcelld.changes.open_changeset import with_base
@@ -306,7 +317,11 @@ class LeaseManager(LeaseRegistry[Lease]):
             return with_only_user(policy)
         if policy.is_landlock_tier:  # Its plan says why not, with no image fetched for nothing.
             return policy
-        image = Image("", ())
+        image = (
+            Image("", ())
+            if policy.image is None
+            else await self._images.resolve(policy.image, policy.caller, on_progress)
+        )
         return replace(policy, root=WritableRoot(image, policy.root.kept if policy.root else ()))
 
     def _open_changeset(self, request: CellRequest) -> "OpenChangeset | None":

@@ -320,6 +320,7 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         """Each (key, host path) that the policy names."""
         single = (("workspace", self.workspace), ("project", self.project), ("rootfs", self.rootfs))
         named = [(key, path) for key, path in single if path is not None]
+        named += [("image", self.image)] if self.image and self.image.startswith("/") else []
         named += [(key, path) for key in ("ro", "rw", "device", "socket") for path in getattr(self, key)]
         named += [(key, as_mount(bind).src) for key in ("bind", "bind_ro", "overlay") for bind in getattr(self, key)]
         return named + [("dir", path) for path in self.dir]

@@ -81,9 +81,8 @@ async def run(sock: socket.socket, settings: Settings, ready: Callable[[], None]
                 tiers = TierSelector(factory, host)
                 policy = await tiers.resolve(settings.policy)
                 pool = Pool(factory, nursery, settings.size, policy, host)
-                leases = LeaseManager(
-                    pool, factory, nursery, settings.capacity, bus, HelperClient(places.helper_socket_path(), nursery)
-                )
+                helper = HelperClient(places.helper_socket_path(), nursery)
+                leases = LeaseManager(pool, factory, nursery, settings.capacity, bus, helper, images)
                 state = DaemonState(pool, leases, tiers, images, policy, settings.secrets, host, nursery)
                 nursery.start_soon(state.stop_when_idle, settings.idle_exit)
                 nursery.start_soon(_serve, sock, settings, state, ready)

@@ -180,6 +180,8 @@ class Methods:
         )
         # A command that asks its client may be waiting for the very request that waits for its cell.
         request.claim = Claim(self._peer.pid, not policy.decide, relay.task.reservation)
+        if relay.task.live_notes and policy.image:
+            request.on_progress = image_methods.progress_to(self._connection, relay.call)
         request.name = self._leases.free_name(relay.task.name) if relay.task.name else ""
         async with self._leases.open(request) as lease:
             try:

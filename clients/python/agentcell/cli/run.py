@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from agentcell.cli.agent_reports import AgentReports
+    from agentcell.cli.image_progress import LayerBars
     from agentcell.cli.terminal import Terminal
 
 TIMED_OUT = 124
@@ -129,9 +130,15 @@ def _has_terminal() -> bool:
 
 def _show_notes(connection: Connection, terminal: Terminal | None, tail: Tail, agent: AgentReports | None) -> None:
     pass_on = connection.on_notice
+    bars: list[LayerBars] = []
 
     def on_notice(method: str, params: Any) -> None:
-        if method == "exec.note" and agent and terminal:
+        if method == "image.progress":
+            from agentcell.cli.image_progress import LayerBars
+
+            bars[:] = bars or [LayerBars()]
+            bars[0].show(params)
+        elif method == "exec.note" and agent and terminal:
             agent.notes.append(params["text"])
         elif method == "exec.note":
             say(params["text"], end="\r\n" if terminal and os.isatty(2) else "\n")
