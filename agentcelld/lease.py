@@ -20,6 +20,7 @@ from agentcelld.cell.cell import Cell
 from agentcelld.cell.factory import Factory
 from agentcelld.cell.registry import LeaseRegistry
 from agentcelld.cell.slots import Capacity, Claim
+from agentcelld.changes.removal import keep_sweeping
 from agentcelld.changes.storage import placeholders
 from agentcelld.changes.workers import Workers
 from agentcelld.holdback.changeset import HeldBackChangeset
@@ -208,8 +209,8 @@ class LeaseManager(LeaseRegistry[Lease]):
         images: ImageService,
     ) -> None:
         super().__init__(capacity)
-        self._images = images
-        self.workers = Workers(places.changes_folder(), nursery)
+        self.images = images
+        self.workers = Workers(places.changes_folder(), factory.ids, nursery)
         self.bus = bus
         self._pool = pool
         self._factory = factory
@@ -217,6 +218,7 @@ class LeaseManager(LeaseRegistry[Lease]):
         self._nursery = nursery
         self._watcher = FolderWatcher(nursery)
         nursery.start_soon(self._keep_subscriptions_current)
+        nursery.start_soon(keep_sweeping, self.workers)
         nursery.start_soon(trio.to_thread.run_sync, placeholders.remove_stale, self.workers.store)
 
     async def update_subscriptions(self, name: str | None) -> None:
@@ -310,7 +312,7 @@ class LeaseManager(LeaseRegistry[Lease]):
     async def resolve(self, policy: Policy, on_progress: OnNotice = None) -> Policy:
         """Return the policy with what its `base` and its `image` stand for, which a plan needs."""
         if policy.base:
-            from agentcelld.changes.open_changeset import with_base
+            from agentcelld.changes.bases import with_base
 
             policy = await with_base(policy, self.workers)
         if not policy.has_writable_root:
@@ -320,7 +322,7 @@ class LeaseManager(LeaseRegistry[Lease]):
         image = (
             Image("", ())
             if policy.image is None
-            else await self._images.resolve(policy.image, policy.caller, on_progress)
+            else await self.images.resolve(policy.image, policy.caller, on_progress)
         )
         return replace(policy, root=WritableRoot(image, policy.root.kept if policy.root else ()))
 

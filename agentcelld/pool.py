@@ -120,6 +120,7 @@ class Pool:
     async def take_with_overlays(self, policy: Policy, host: Host, changeset: "OpenChangeset") -> tuple[Cell, Plan]:
         """Like `take`, and the cell's layers are the changeset's."""
         warm = self._find_warm(policy, host)
+        plan = await changeset.with_owners(warm.plan)
         if warm.ready and not changeset.id:
             cell = _hand_out(warm.ready.popleft())
             try:
@@ -131,9 +132,9 @@ class Pool:
             cell.kill()
         elif warm.was_used and can_be_warm(policy, warm.plan):  # A policy that is used once leaves nothing on disk.
             warm.target = min(warm.target + 1, self.size)
-            warm.make_layers = partial(WarmLayers, self._store, warm.plan, policy.keeps_changes, host.ids.root)
+            warm.make_layers = partial(WarmLayers, self._store, plan, policy, host.ids.root)
         warm.was_used = True
-        plan = await changeset.add_layers(warm.plan)
+        plan = await changeset.add_layers(plan)
         return await self._wait_for(_WarmCells(plan, False, 0)), plan
 
     async def _wait_for(self, warm: _WarmCells) -> Cell:

@@ -21,6 +21,7 @@ from agentcelld.cell.forks import Zygote
 from agentcelld.cell.identity import Identity, Idmap
 from agentcelld.cell.monitors import Monitor, Monitors
 from agentcelld.common.stream import close_all
+from agentcelld.kernel.idmap import HostIds
 from agentcelld.plan import shortage
 from agentcelld.plan.plan import Plan
 from agentcelld.plan.spec import (
@@ -76,6 +77,10 @@ class Factory:
         self._cpus = deque(sorted(os.sched_getaffinity(0)))
         self._cells: set[Cell] = set()
         self._has_landlock_tier = False
+
+    @property
+    def ids(self) -> HostIds:
+        return self._identity.ids
 
     async def build(self, plan: EncodedPlan) -> Cell:
         """The caller has to `keep` the cell. CellLost means that the zygote or the monitor was killed."""

@@ -15,12 +15,13 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from agentcelld.changes.storage.store import ROOT_LAYER
+from agentcelld.changes.storage.store import ROOT_LAYER, unpin
 from agentcelld.common.paths import within
 from agentcelld.kernel.idmap import Pair
 from agentcelld.plan import shortage
 from agentcelld.plan.plan import Plan
 from agentcelld.plan.spec import Grant, Step
+from agentcelld.protocol.image_pins import pin
 from agentcelld.protocol.policy import Policy
 
 
@@ -42,8 +43,10 @@ def make_layer(layer: str, mode: int, is_mounted: bool) -> None:
     os.chmod(upper, mode)
 
 
-def make_root_layer(folder: str, owner: Pair) -> None:
+def make_root_layer(folder: str, owner: Pair, image_id: str | None) -> None:
     """`folder` is a changeset's, and `owner` the host's ids for the cell's root."""
+    if image_id:
+        pin(folder, image_id)
     make_layer(layer := f"{folder}/{ROOT_LAYER}", 0o755, is_mounted=True)
     for path in (layer, f"{layer}/work", f"{layer}/upper") if owner[0] != os.geteuid() else ():
         os.chown(path, *owner)
@@ -66,35 +69,39 @@ def can_be_warm(policy: Policy, plan: Plan) -> bool:
     """overlayfs keeps what it has looked up, whatever the host does later. A mount inside it looks up its path."""
     tops = [grant.dst for grant in overlays_of(plan)]
     is_nested = any(step.dst != top and within(step.dst, top) for step in plan.spec.mounts for top in tops)
-    return not (is_nested or (policy.base and tops) or policy.is_landlock_tier)
+    return not (is_nested or (policy.base and tops and not policy.basis) or policy.is_landlock_tier)
 
 
 class WarmLayers:
     """The layers of one warm cell. Their folder is locked, as a running changeset's is."""
 
-    def __init__(self, store: str, plan: Plan, durable: bool, root_owner: Pair) -> None:
+    def __init__(self, store: str, plan: Plan, policy: Policy, root_owner: Pair) -> None:
         os.makedirs(os.path.dirname(store), 0o700, exist_ok=True)
         os.makedirs(_beside(store), 0o700, exist_ok=True)
         self._path, self._lock = f"{_beside(store)}/{os.urandom(8).hex()}", -1
         self._turn = threading.Lock()  # The cell may die while its layers are being moved.
-        self._uppers = {grant.src: [f"{self._path}/{number}/upper"] for number, grant in enumerate(overlays_of(plan))}
-        self.plan = with_layers(plan, self._path, self._uppers, durable)
+        below = dict(policy.basis.uppers if policy.basis else ())
+        self._uppers = {
+            grant.src: [f"{self._path}/{number}/upper", *below.get(grant.src, ())]
+            for number, grant in enumerate(overlays_of(plan))
+        }
+        self.plan = with_layers(plan, self._path, self._uppers, policy.keeps_changes)
         try:
             os.mkdir(self._path, 0o700)
             self._lock = os.open(self._path, os.O_RDONLY)
             fcntl.flock(self._lock, fcntl.LOCK_EX)
-            for src, (upper,) in self._uppers.items():
-                make_layer(os.path.dirname(upper), mode_of(src), is_mounted=True)
-            if plan.spec.users:
-                make_root_layer(self._path, root_owner)
-        except OSError:
+            for src, (upper, *lower) in self._uppers.items():
+                make_layer(os.path.dirname(upper), mode_of([*lower, src][0]), is_mounted=True)
+            if policy.root:
+                make_root_layer(self._path, root_owner, policy.root.image.id)
+        except BaseException:
             self.remove()
             raise
 
     def move_to(self, path: str) -> int | None:
         """Returns the descriptor that holds the lock, or None if the layers are no longer whole or cannot go there."""
         with self._turn, suppress(OSError):
-            if all(os.path.isdir(f"{upper}/../work") for (upper,) in self._uppers.values()):
+            if all(os.path.isdir(f"{upper}/../work") for upper, *_ in self._uppers.values()):
                 os.rename(self._path, path)
                 lock, self._lock = self._lock, -1
                 return lock
@@ -103,6 +110,8 @@ class WarmLayers:
     def remove(self) -> None:
         """Unless they have been moved."""
         with self._turn:
+            if self._lock >= 0:
+                unpin(self._path)
             shortage.discard(self._path)
             if self._lock >= 0:
                 os.close(self._lock)
@@ -116,6 +125,7 @@ def remove_stale(store: str) -> None:
                 fd = os.open(path := f"{_beside(store)}/{name}", os.O_RDONLY | os.O_DIRECTORY)
                 try:
                     fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    unpin(path)
                     shortage.discard(path)
                 finally:
                     os.close(fd)

@@ -12,13 +12,15 @@ import trio
 from msgspec import json
 from msgspec.structs import replace
 
+from agentcelld.changes import stored_policy
+from agentcelld.changes.bases import check_base, check_fate, find_base, root_of
 from agentcelld.changes.empty_layers import WarmLayers, make_layer, make_root_layer, mode_of, overlays_of, with_layers
 from agentcelld.changes.fs.tree import Tree, file_clock_ns
 from agentcelld.changes.git.ref_files import save_ref_files
+from agentcelld.changes.layers.swapped import swapped_path
 from agentcelld.changes.storage.host_folders import (
     describe_command,
     describe_folder,
-    follow_renames,
     identity_of,
     record_rename,
 )
@@ -34,43 +36,21 @@ from agentcelld.kernel.idmap import HostIds
 from agentcelld.plan import shortage
 from agentcelld.plan.host import User
 from agentcelld.plan.plan import Plan
-from agentcelld.plan.spec import COPIES, Grant, JailSpec
+from agentcelld.plan.spec import COPIES, JailSpec
 from agentcelld.protocol.caller.gitfiles import git_folder
-from agentcelld.protocol.changes import Finish, OnChangeset, Outcome
-from agentcelld.protocol.errors import Conflict, Error, InvalidPolicy, NotFound, Unsupported
+from agentcelld.protocol.changes import Finish, OnChangeset, Outcome, Swap
+from agentcelld.protocol.errors import Error, Unsupported
 from agentcelld.protocol.params import Word
-from agentcelld.protocol.policy import Mount, Policy
-
-MOST_BASES = 64
+from agentcelld.protocol.policy import Policy
 
 _PRUNE_EVERY = 32  # unchanged runs, on average. They start no worker, which would do it.
-
-
-async def with_base(policy: Policy, workers: Workers) -> Policy:
-    """The policy with the full id of its base, which is finalized first. If it names no folder, it gets the base's."""
-    if policy.base is None:
-        return policy
-    store = Store(workers.store)
-    if (base := store.find(policy.base)).state in (State.OPEN, State.TEMPORARY):
-        await workers.call("finalize", OnChangeset(id=base.id), NoneType)
-    base = await trio.to_thread.run_sync(_find_base, store, base.id)
-    if policy.project or policy.overlay:
-        return replace(policy, base=base.id)
-    overlay = tuple(Mount(*pair) for pair in base.header.overlay)
-    return replace(policy, base=base.id, project=base.header.project, overlay=overlay)
-
-
-def _find_base(store: Store, ident: str) -> Changeset:
-    base = store.find(ident)
-    with suppress(NotFound):  # The plan will say that the folder is missing.
-        follow_renames(base)
-    return base
 
 
 class OpenChangeset:
     """The daemon calls `adopt` or `add_layers`, then `begin`, `finish` and `close`, in that order."""
 
     def __init__(self, policy: Policy, cell: str, argv: Sequence[Word], workers: Workers, ids: HostIds) -> None:
+        check_fate(policy)
         self._policy, self._cell, self._workers, self._ids = policy, cell, workers, ids
         self._command = describe_command(argv)
         self._store = Store(workers.store)
@@ -87,6 +67,18 @@ class OpenChangeset:
     @property
     def id(self) -> str | None:
         return self._changeset.id if self._changeset else None
+
+    async def with_owners(self, plan: Plan) -> Plan:
+        """If the cell's user trades places with root, put copies with those owners swapped under its root."""
+        if not (users := plan.spec.users) or not users.is_swapped:
+            return plan
+        layers = []
+        for layer in plan.spec.root_layers:
+            copy = swapped_path(layer.src, users.owner) if layer.kind == "root" else layer.src
+            if not await trio.Path(copy).is_dir():
+                await self._workers.call("swap", Swap(layer=layer.src, owner=users.owner), NoneType)
+            layers.append(replace(layer, src=copy))
+        return dataclasses.replace(plan, spec=replace(plan.spec, root_layers=tuple(layers)))
 
     async def adopt(self, layers: WarmLayers, pid: int) -> bool:
         """Make the changeset of a warm cell's layers. If that cannot be done, nothing has changed."""
@@ -133,8 +125,13 @@ class OpenChangeset:
         git = plan.project and git_folder(plan.surroundings.src if plan.surroundings else plan.project)
         index, variables = f"{git}/index" if git else "", User.of(policy).variables
         with store.locked("names"):
-            base = _find_base(store, policy.base) if policy.base else None
-            _check_base(base, overlays)
+            base, root = find_base(store, policy.base) if policy.base else None, root_of(policy, self._ids)
+            if base:
+                check_base(base, overlays, root)
+            if root and plan.spec.users and plan.spec.users.is_swapped:
+                root.swapped = plan.spec.users.owner
+            inherited = base and base.header.policy
+            passes_on = policy.keeps_changes and (root or inherited is not None)
             bases = [base.id] * (base.state not in WITHOUT_OWN_CHANGES) + base.header.bases if base else []
             origins = {folder.src: folder.origin for folder in base.header.folders} if base else {}
             header = Header(
@@ -148,6 +145,8 @@ class OpenChangeset:
                 started=time.time(),
                 since_ns=base.header.since_ns if base and bases else time.time_ns(),
                 init=(pid, process_start_time(pid) or 0) if pid else None,
+                root=root,
+                policy=stored_policy.of_kept(policy, inherited or {}) if passes_on else None,
             )
             changeset = Changeset(store.path, os.urandom(4).hex(), header)
             if not layers:
@@ -159,8 +158,9 @@ class OpenChangeset:
             else:
                 self._changeset, self._hold = changeset, hold
             changeset.save(durable=False)
-        if plan.spec.users and not layers:
-            make_root_layer(changeset.path, self._ids.root)
+        changeset.save_network()
+        if root and not layers:
+            make_root_layer(changeset.path, self._ids.root, root.image)
         for number, grant in enumerate(overlays):
             if not layers:
                 make_layer(changeset.layer(number), _mode_below(changeset, grant.src), not policy.is_landlock_tier)
@@ -253,6 +253,7 @@ class OpenChangeset:
             if changeset.state is State.TEMPORARY:
                 raise
             return Outcome(id=changeset.id, state="kept", error=str(error))
+        outcome.committable = bool(changeset.header.folders)
         if outcome.state == "kept" and renamed and not outcome.error:
             outcome.error = f"{'nothing was committed, since ' * (mode == 'commit')}{renamed}. A commit will go there."
         if mode == "commit" and outcome.state == "kept" and not succeeded and not outcome.error:
@@ -293,6 +294,8 @@ class OpenChangeset:
         if self._policy.is_landlock_tier:  # Only a look at the whole copy can tell.
             return False
         with suppress(OSError, Error):
+            if changeset.header.root and os.listdir(f"{changeset.root_layer}/upper"):
+                return False
             uppers = {folder.src: changeset.uppers(folder.src)[0] for folder in changeset.header.folders}
             return not any(
                 os.listdir(upper) or mode_of(upper) != _mode_below(changeset, src) for src, upper in uppers.items()
@@ -314,7 +317,7 @@ class OpenChangeset:
             and int(self._changeset.id, 16) % _PRUNE_EVERY == 0
         ):
             with suppress(OSError):
-                await trio.to_thread.run_sync(self._store.prune)
+                await trio.to_thread.run_sync(self._store.prune, shortage.discard)
 
     def _unlock(self) -> None:
         if self._hold >= 0:
@@ -325,17 +328,6 @@ class OpenChangeset:
 def _with_copies(plan: Plan, path: str) -> Plan:
     text = json.encode(plan.spec).replace(COPIES.encode(), json.encode(path)[1:-1])
     return dataclasses.replace(plan, spec=json.decode(text, type=JailSpec), cwd=plan.cwd.replace(COPIES, path))
-
-
-def _check_base(base: Changeset | None, overlays: list[Grant]) -> None:
-    if base is None:
-        return
-    if len(base.header.bases) >= MOST_BASES:
-        raise Conflict(f"the changeset {base.id} stands on {MOST_BASES} others", "Commit it, and start afresh.")
-    for folder in base.header.folders:
-        if folder.src not in [grant.src for grant in overlays]:
-            remedy = "Name that folder too, or leave out `project` and `overlay`."
-            raise InvalidPolicy(f"`base`: the changeset {base.id} is of {folder.src}", remedy)
 
 
 def _mode_below(changeset: Changeset, src: str) -> int:

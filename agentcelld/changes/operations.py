@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from typing import Literal
@@ -12,7 +12,8 @@ from agentcelld.changes.fs.keys import parent_of
 from agentcelld.changes.layers.copies import make_copies
 from agentcelld.changes.layers.finalize import finalize
 from agentcelld.changes.layers.scan import scan
-from agentcelld.changes.review.diff import send_diff
+from agentcelld.changes.layers.swapped import make_swapped_copy
+from agentcelld.changes.review.diff import Notify, send_diff
 from agentcelld.changes.review.entries import Review
 from agentcelld.changes.storage.host_folders import follow_renames
 from agentcelld.changes.storage.journal import Journal, is_interrupted
@@ -24,23 +25,38 @@ from agentcelld.changes.storage.states import (
 )
 from agentcelld.changes.storage.store import Changeset, Store
 from agentcelld.changes.view import ChangesetView
+from agentcelld.common.removal import remove_tree
+from agentcelld.kernel.idmap import HostIds
 from agentcelld.protocol import changes as wire
 from agentcelld.protocol.changes import MOST_LISTED, Listed, Outcome
-from agentcelld.protocol.errors import Conflict, Error, NotFound
+from agentcelld.protocol.errors import Conflict, Error, NotFound, Unsupported
 from agentcelld.protocol.params import as_bytes
 from agentcelld.protocol.summary import as_text, ref_lines
 
 _CELL_TIMEOUT = 10.0
+_REMOVAL_ATTEMPTS = 3
 
 
 class Operations:
-    def __init__(self, store: Store, is_root: bool, notify: Callable[[str, dict[str, object]], None]) -> None:
+    def __init__(self, store: Store, is_root: bool, notify: Notify, ids: HostIds | None = None) -> None:
+        self._ids = ids or HostIds((os.geteuid(), os.getegid()))
         self._store, self._is_root, self._notify = store, is_root, notify
         self._shown_at = time.monotonic()
 
     def prune(self) -> None:
         """Remove the changesets that are no longer needed. A worker does this after it has replied."""
         self._store.prune()
+
+    def sweep(self, params: wire.Sweep) -> None:
+        for tree in params.trees:
+            for _ in range(_REMOVAL_ATTEMPTS):  # Two who remove one tree stop each other.
+                with suppress(OSError):
+                    remove_tree(tree)
+                if not os.path.lexists(tree):
+                    break
+
+    def swap(self, params: wire.Swap) -> None:
+        make_swapped_copy(params.layer, self._ids, params.owner)
 
     def listing(self, params: wire.ChangesList) -> list[Listed]:
         listed = []
@@ -112,6 +128,9 @@ class Operations:
             return send_diff(view, _choose(view, params, for_review=True), params, self._notify)
 
     def commit(self, params: wire.ChangesCommit) -> Outcome:
+        if not (changeset := self._store.find(params.id)).header.folders:
+            message = f"{changeset.id} is of none of your folders, and a commit never changes an image or a rootfs"
+            raise Unsupported(message, f"Start from it with `--base {changeset.id}`, or abort it.")
         with self._locked_for_writing(params.id, _cwd(params)) as (view, notes):
             held: list[Change] = []
             committer = Committer(view, self._is_root, self._progress)
@@ -132,6 +151,10 @@ class Operations:
                 done.notes += warnings
             if any(not view.git.owner(change[:2]) for change in held) and any("git merge" in one for one in done.notes):
                 done.notes.append("that merge also brings any protected file that the cell committed: read those first")
+            if view.changeset.header.outlives_commit and not params.paths:
+                notes.append(
+                    f"only your folders were changed. The rest stays in {view.changeset.id} until it is aborted"
+                )
             outcome = self._record_outcome(view, done, notes)
             named = sorted(visible(held), key=lambda change: change.path.endswith(".sample"))  # as `git init` leaves
             outcome.held = tuple(as_text(view.label(*change[:2])) for change in named[:MOST_LISTED])
@@ -170,6 +193,9 @@ class Operations:
                 raise Conflict(f"the changeset {changeset.id} is committed", remedy)
             applied = {step[:2] for journal in journals for step in journal.changed}
             save_manifest(changeset, [change for change in load_manifest(changeset) if change[:2] in applied])
+            changeset.header.snapshot = False
+            if changeset.header.root:
+                changeset.header.root.files = changeset.header.root.size = 0
             update_totals(changeset, [])
             changeset.advance(Event.NONE_PENDING)
             return changeset.save()
@@ -177,7 +203,7 @@ class Operations:
     def _record_outcome(self, view: ChangesetView, done: CommitResult, notes: list[str]) -> Outcome:
         changeset, pending = view.changeset, view.pending()
         update_totals(changeset, pending)
-        changeset.advance(Event.SOME_PENDING if pending else Event.NONE_PENDING)
+        changeset.advance(Event.SOME_PENDING if pending or changeset.header.outlives_commit else Event.NONE_PENDING)
         changeset.header.committed = time.time() if view.journals else None
         with suppress(OSError):  # The journal is what counts.
             changeset.save()
@@ -251,11 +277,13 @@ def _sendable(text: str) -> str:
 
 def _describe(changeset: Changeset) -> Listed:
     header, running = changeset.header, changeset.is_running()
-    at_rest: Literal["committed", "kept"] = "committed" if changeset.state is State.COMMITTED else "kept"
+    at_rest: Literal["committed", "kept", "snapshot"] = (
+        "committed" if changeset.state is State.COMMITTED else "snapshot" if header.snapshot else "kept"
+    )
     return Listed(
         id=changeset.id,
         state="running" if running else "interrupted" if is_interrupted(changeset) else at_rest,
-        project=_sendable(header.project or header.folders[0].src),
+        project=_sendable(header.project or next((folder.src for folder in header.folders), "")),
         command=_sendable(header.command),
         cell=_sendable(header.cell),
         age_s=round(time.time() - header.started, 3),
@@ -263,4 +291,5 @@ def _describe(changeset: Changeset) -> Listed:
         size=header.size,
         base=header.bases[0] if header.bases else None,
         undoable=header.committed is not None or is_interrupted(changeset),
+        root=_sendable(header.root.name) if header.root else None,
     )

@@ -1,7 +1,7 @@
 """A worker: the process that serves one request on a changeset, so that the daemon never waits for a disk.
 
 It runs in a user namespace of its own. There it can read and write all of its user's files, whatever modes a cell gave
-them.
+them. If the user has subordinate ids, the namespace is one that has those too, and that all workers share.
 """
 
 import errno
@@ -12,6 +12,7 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from typing import Any
 
 from agentcelld.changes.fs import attributes
@@ -20,6 +21,7 @@ from agentcelld.changes.storage.store import Store
 from agentcelld.common.stream import Stream
 from agentcelld.kernel import process
 from agentcelld.kernel.fds import pidfd_open
+from agentcelld.kernel.idmap import HostIds
 from agentcelld.protocol import changes as wire
 from agentcelld.protocol import jsonrpc
 from agentcelld.protocol.errors import Busy, Conflict, Error, NotFound, printable
@@ -33,10 +35,19 @@ METHODS: dict[str, tuple[type[object], Callable[[Operations, Any], object]]] = {
     "finish": (wire.Finish, Operations.finish),
     "copy": (wire.OnChangeset, Operations.copy),
     "finalize": (wire.OnChangeset, Operations.finalize),
+    "sweep": (wire.Sweep, Operations.sweep),
+    "swap": (wire.Swap, Operations.swap),
 }
 
 
-def serve(connection: socket.socket, store: Store, needs_namespace: bool) -> None:
+@dataclass
+class Rights:
+    ids: HostIds
+    needs_namespace: bool = False
+    shared_namespace: int | None = None
+
+
+def serve(connection: socket.socket, store: Store, rights: Rights) -> None:
     """Send the daemon a pidfd of this process, get ready, and then answer the one request that the daemon sends."""
     stream, pidfd = Stream(connection), pidfd_open(os.getpid())
     stream.post(b"0", [pidfd])
@@ -50,8 +61,10 @@ def serve(connection: socket.socket, store: Store, needs_namespace: bool) -> Non
             os._exit(0)
 
     is_root = os.geteuid() == 0
-    with attributes.child_outside() if needs_namespace else nullcontext():
-        if needs_namespace:
+    with attributes.child_outside() if rights.needs_namespace else nullcontext():
+        if rights.shared_namespace is not None:
+            process.setns(rights.shared_namespace)
+        elif rights.needs_namespace:
             _enter_user_namespace()
         for call in jsonrpc.parse(line, stream, stream.post) if (line := stream.wait_for_line()) else ():
             stream.post(b"")  # From here on, the daemon will not give the request to another worker.
@@ -59,18 +72,19 @@ def serve(connection: socket.socket, store: Store, needs_namespace: bool) -> Non
             if call.method not in wire.RUN_TO_THEIR_END:
                 attributes.dismiss_child()
                 _end_with_the_daemon(stream)
-            _answer(call, Operations(store, is_root, notify))
+            _answer(call, Operations(store, is_root, notify, rights.ids))
 
 
 def _answer(call: jsonrpc.Call, operations: Operations) -> None:
     kind, operation = METHODS[call.method]
+    params = None
     try:
-        call.reply(operation(operations, call.parse(kind)))
+        call.reply(operation(operations, params := call.parse(kind)))
     except Error as error:
         call.fail(error)
     except OSError as error:
         call.fail(_explain(error))
-    if call.method not in ("changes.diff", "copy"):
+    if call.method not in ("changes.diff", "copy", "swap") and not (isinstance(params, wire.Sweep) and params.trees):
         with suppress(OSError):
             operations.prune()
 

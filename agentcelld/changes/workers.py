@@ -19,6 +19,7 @@ import trio
 from msgspec import Raw
 
 from agentcelld import rpc, subprocesses
+from agentcelld.kernel.idmap import HostIds
 from agentcelld.protocol import jsonrpc
 from agentcelld.protocol.caller import places
 from agentcelld.protocol.caller.interpreter import python_calling
@@ -37,8 +38,8 @@ _NO_CERTIFICATES = {"SSL_CERT_FILE": os.devnull, "SSL_CERT_DIR": "/"}
 
 
 class Workers:
-    def __init__(self, store: str, nursery: trio.Nursery) -> None:
-        self.store = store
+    def __init__(self, store: str, ids: HostIds, nursery: trio.Nursery) -> None:
+        self.store, self.ids = store, ids
         self.nursery = nursery
         self._zygote: _Zygote | None = None
         self._spare: _Worker | None = None
@@ -84,7 +85,7 @@ class Workers:
 
     def _take_spare(self) -> "_Worker":
         if self._zygote is None or self._zygote.is_stopped:
-            self._zygote = _Zygote(self.store, self.nursery)
+            self._zygote = _Zygote(self.store, self.ids, self.nursery)
         worker = self._spare if self._spare and not self._spare.has_ended else _Worker(self._zygote, self.nursery)
         self._spare = _Worker(self._zygote, self.nursery)
         return worker
@@ -151,8 +152,8 @@ class _Worker:
 class _Zygote:
     """A handle on the process of `zygote.py`, which ends with `nursery` at the latest."""
 
-    def __init__(self, store: str, nursery: trio.Nursery) -> None:
-        argv = [*python_calling("agentcelld.changes.zygote"), store]
+    def __init__(self, store: str, ids: HostIds, nursery: trio.Nursery) -> None:
+        argv = [*python_calling("agentcelld.changes.zygote"), store, jsonrpc.encode(ids).decode()]
         environment = {name: os.environ[name] for name in places.LOCATION_VARIABLES if name in os.environ}
         self._nursery, self._scope = nursery, trio.CancelScope()
         pidfd, self._socket = subprocesses.spawn(argv, environment | _NO_CERTIFICATES)

@@ -22,7 +22,8 @@ from agentcelld.changes.storage.manifest import Change
 from agentcelld.changes.storage.store import Header, Store
 from agentcelld.git import config
 from agentcelld.git.shell_commands import files_run_by
-from agentcelld.kernel import process
+from agentcelld.kernel import process, subids
+from agentcelld.kernel.idmap import HostIds
 
 # The daemon and the clients share the modules that use these, so those import them only when they are needed.
 _LIBRARIES = (
@@ -41,13 +42,14 @@ def main() -> None:
     """Fork a worker for each socket that arrives on stdin, until the daemon closes that."""
     os.setsid()  # A Ctrl-C that is meant for the daemon must not reach a commit.
     daemon, store = socket.socket(fileno=0), Store(sys.argv[1])
-    needs_namespace = False
+    rights = worker.Rights(msgspec.json.decode(sys.argv[2], type=HostIds))
     _warm_up()
     process.set_title(b"agentcelld.changes.zygote")
     while fds := socket.recv_fds(daemon, 1, 1)[1]:
-        needs_namespace = needs_namespace or (os.geteuid() != 0 and _has_user_namespaces())
+        if os.geteuid() != 0:
+            _find_rights(rights)
         with socket.socket(fileno=fds[0]) as connection:
-            _fork_worker(connection, store, needs_namespace)
+            _fork_worker(connection, store, rights)
 
 
 def _warm_up() -> None:
@@ -64,6 +66,14 @@ def _warm_up() -> None:
     gc.freeze()  # A collection in a worker would otherwise copy every page that it shares with this process.
 
 
+def _find_rights(rights: worker.Rights) -> None:
+    """Mapping subordinate ids runs two programs, so all workers share one namespace. A failure may be a shortage."""
+    if not rights.ids.is_single and rights.shared_namespace is None:
+        with suppress(OSError):
+            rights.shared_namespace = subids.namespace_over(rights.ids)
+    rights.needs_namespace = rights.needs_namespace or rights.shared_namespace is not None or _has_user_namespaces()
+
+
 def _has_user_namespaces() -> bool:
     """This is tried in a child, because under AppArmor's restriction a namespace can be entered but not used."""
     try:
@@ -78,7 +88,7 @@ def _has_user_namespaces() -> bool:
     return os.waitpid(child, 0)[1] == 0
 
 
-def _fork_worker(connection: socket.socket, store: Store, needs_namespace: bool) -> None:
+def _fork_worker(connection: socket.socket, store: Store, rights: worker.Rights) -> None:
     try:
         # With CLONE_PARENT the worker is the daemon's child, so it is not affected if this process dies.
         if process.clone(process.CLONE_PARENT):
@@ -90,7 +100,7 @@ def _fork_worker(connection: socket.socket, store: Store, needs_namespace: bool)
     try:
         os.dup2(connection.fileno(), 0)  # This closes the zygote's socket, by whose end the daemon learns of its death.
         connection.close()
-        worker.serve(socket.socket(fileno=0), store, needs_namespace)
+        worker.serve(socket.socket(fileno=0), store, rights)
     except BaseException:
         traceback.print_exc()
     finally:

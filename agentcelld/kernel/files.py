@@ -51,6 +51,10 @@ def is_mount_root(fd: int) -> bool:
     return bool(struct.unpack_from("Q", _statx(fd, "", _AT_EMPTY_PATH), 8)[0] & _STATX_ATTR_MOUNT_ROOT)
 
 
+def is_mount_point(name: str, folder: int) -> bool:
+    return bool(struct.unpack_from("Q", _statx(folder, name, _AT_SYMLINK_NOFOLLOW), 8)[0] & _STATX_ATTR_MOUNT_ROOT)
+
+
 def magic(fd: int) -> int:
     """The number that tells which kind of file system a file is on."""
     syscall("fstatfs", fd, found := ctypes.create_string_buffer(120))

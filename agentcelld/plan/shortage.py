@@ -20,6 +20,7 @@ _RETRY_REMOVALS_EVERY = 1.0
 
 _spare: list[int] = []
 _unremoved: set[str] = set()
+denied_removals: set[str] = set()  # for `changes/removal.py`
 
 
 def full_disk(message: str) -> Busy:
@@ -69,6 +70,8 @@ def discard(tree: str) -> None:
     """Remove a tree now or, if a shortage prevents that, once the shortage has passed."""
     try:
         remove_tree(tree)
+    except PermissionError:
+        denied_removals.add(tree)
     except OSError as error:
         if error.errno in _TRANSIENT + NO_ROOM:
             _unremoved.add(tree)

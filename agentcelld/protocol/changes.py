@@ -60,12 +60,13 @@ class Outcome(Struct, kw_only=True):
     overwritten: tuple[str, ...] = ()  # the paths at which `force` overwrote the host's changes
     notes: tuple[str, ...] = ()  # what the user has to know, such as a branch that stayed and how to merge the cell's
     error: str | None = None  # why changes that were to be committed were kept
+    committable: bool = True  # If not, it is of none of the host's folders, and only serves as a base.
 
 
 class Listed(Struct, kw_only=True):
     id: str
-    state: Literal["running", "kept", "interrupted", "committed"]
-    project: str
+    state: Literal["running", "kept", "interrupted", "committed", "snapshot"]
+    project: str  # empty if it is of none of the host's folders
     command: str
     cell: str
     age_s: float
@@ -73,6 +74,7 @@ class Listed(Struct, kw_only=True):
     size: int
     base: str | None
     undoable: bool  # it has a commit, of all of it or of a part, that `undo` can take back
+    root: str | None = None  # the id of the image, or the path of the rootfs, that its root is a layer on
 
 
 class ChangesList(Params):
@@ -123,6 +125,19 @@ class Finish(OnChangeset):
     """From the daemon to a worker: the cell has ended."""
 
     then: Literal["keep", "commit", "dry-run"]
+
+
+class Swap(Params):
+    """From the daemon to a worker: make the copy of a layer in which `owner` and root have traded places."""
+
+    layer: str
+    owner: tuple[int, int]
+
+
+class Sweep(Params):
+    """From the daemon to a worker: remove these, which the daemon may not."""
+
+    trees: tuple[str, ...]
 
 
 CHANGES: dict[str, tuple[type[Params], object]] = {

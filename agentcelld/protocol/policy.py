@@ -91,6 +91,7 @@ class Caller(Struct, frozen=True, forbid_unknown_fields=True):
     secret_urls: tuple[tuple[str, Text], ...] = ()  # (name, SCHEME://HOST:PORT/PATH): that secret goes only to these
     sourced: tuple[Text, ...] = ()  # the names whose value it can get from a command or the keyring
     logins: Annotated[tuple[Login, ...], Meta(max_length=16)] = ()  # those that the gate refreshes
+    registry_rules: tuple[tuple[str, Text | int], ...] = ()  # (key, rule) for each rule that `registries` added
 
 
 class WritableRoot(Struct, frozen=True):
@@ -98,6 +99,16 @@ class WritableRoot(Struct, frozen=True):
 
     image: Image  # A `rootfs` is one with no id, and that folder as its layer.
     kept: tuple[str, ...] = ()  # the layers of its bases, the top one first
+
+
+class Basis(Struct, frozen=True):
+    """For a policy with a `base`: at first the keys that were given, and then what the cell takes from a snapshot."""
+
+    given: frozenset[str] = frozenset()
+    uppers: tuple[
+        tuple[str, tuple[str, ...]], ...
+    ] = ()  # for each of the host's folders, its layers, the top one first
+    scratch: tuple[tuple[str, str], ...] = ()  # a scratch folder, with ~ for home, and the folder that has its files
 
 
 class ClientKeys:
@@ -143,7 +154,8 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
         Flag("word", "FATE", "make the project copy-on-write too, and in the end: discard, keep, commit or dry-run"),
     ] = None
     base: Annotated[
-        Annotated[str, Meta(max_length=64)] | None, Flag("word", "ID", "start from a kept changeset", needs="env")
+        Annotated[str, Meta(max_length=64)] | None,
+        Flag("word", "ID", "start from a snapshot or changeset", needs="env"),
     ] = None
     hide: Annotated[tuple[Text, ...], Flag("glob", "GLOB", "make what matches unreadable, as in .gitignore")] = ()
     allow_history: Annotated[
@@ -242,6 +254,7 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
     require: Annotated[tuple[Layer, ...], Flag("word", "LAYER", "refuse to run without this layer")] = ()
     caller: Caller = Caller()
     root: WritableRoot | None = None
+    basis: Basis | None = None
 
     @property
     def cell_home(self) -> str:
@@ -342,7 +355,7 @@ def _endpoints(egress: Rules, http_allow: Rules, http_deny: Rules, secret: Rules
 
 def parse_policy(given: dict[str, object]) -> Policy:
     for key in given:
-        if key not in Policy.__struct_fields__ or key == "root":
+        if key not in Policy.__struct_fields__ or key in ("root", "basis"):
             check_key(key)
             remedy = "The CLI and the SDK do that as they ask for a cell; over RPC, send what it stands for."
             raise InvalidPolicy(f"`{key}` is a key that the client has to resolve", remedy)
@@ -351,6 +364,17 @@ def parse_policy(given: dict[str, object]) -> Policy:
         check_environment(policy.env)
     except ValueError as error:
         raise _explain(error) from None
+    if given.get("uid") is not None:
+        if policy.user is not None:
+            raise InvalidPolicy("`uid` and `user` both name the cell's user", "Keep `user`.")
+        policy = replace(policy, user=policy.uid)
+    check_policy(policy)
+    if policy.base:
+        return replace(policy, basis=Basis(frozenset(key for key, value in given.items() if value is not None)))
+    return policy if policy.has_writable_root else with_only_user(policy)
+
+
+def check_policy(policy: Policy) -> None:
     for key, path in policy.paths() + [("audit_file", path) for path in policy.audit_files]:
         check_path(key, path)
     for key, path in [("home", policy.home or _HOME), *(("caller.files", path) for path, _ in policy.caller.files)]:
@@ -365,16 +389,11 @@ def parse_policy(given: dict[str, object]) -> Policy:
         raise InvalidPolicy("`image` and `rootfs` both name the cell's root", "Keep one.")
     if policy.writable_root and policy.has_host_system and policy.base is None:
         raise InvalidPolicy("`writable_root` needs a `rootfs`", "Give one, or an `image`, which is always writable.")
-    if given.get("uid") is not None:
-        if policy.user is not None:
-            raise InvalidPolicy("`uid` and `user` both name the cell's user", "Keep `user`.")
-        policy = replace(policy, user=policy.uid)
     if keys := [key for key in FORMS if policy.parsed(key, object)] + ["intercept"] * policy.intercept:
         _check_network(policy, keys)
     if policy.net in ("host", "veth") and (blind := [kind for kind in policy.decide if kind in ("connect", "http")]):
         remedy = "Use `egress` rules in place of `net`, or decide on less: decide_on=['exec', 'syscall']."
         raise InvalidPolicy(f"with net={policy.net}, `decide` would get no {blind[0]} events", remedy)
-    return policy if policy.base or policy.has_writable_root else with_only_user(policy)
 
 
 def with_only_user(policy: Policy) -> Policy:

@@ -25,6 +25,7 @@ from agentcelld.cell.forks import Zygote
 from agentcelld.cell.identity import Identity
 from agentcelld.cell.remedies import NoNamespaces
 from agentcelld.cell.slots import Capacity
+from agentcelld.changes.removal import sweep_at_exit
 from agentcelld.images.service import ImageService
 from agentcelld.kernel import landlock, process, seccomp
 from agentcelld.kernel.libc import MACHINE
@@ -89,6 +90,7 @@ async def run(sock: socket.socket, settings: Settings, ready: Callable[[], None]
                 await anext(signals)
                 state.stop()
     finally:
+        sweep_at_exit(host.ids)
         if cgroups:
             cgroups.close()
 

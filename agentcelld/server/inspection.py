@@ -24,7 +24,7 @@ def inspect(name: str | None, policy: Policy, plan: Plan, layers: tuple[str, ...
         "toolchains": policy.shows_toolchains,
         "net": policy.network,
     }
-    del effective["caller"], effective["root"]
+    del effective["caller"], effective["root"], effective["basis"]
     mounts = [mount for _, node in sorted(plan.layout.nodes.items()) if (mount := _describe(node))]
     if policy.root:
         mounts.insert(0, MountInfo("/", "overlay", policy.rootfs or policy.root.image.id))

@@ -353,7 +353,7 @@ def test_old_undo_data_is_pruned_and_a_kept_changeset_never(project):
 
 def test_a_newer_format_is_refused_and_left_alone(project):
     changeset = keep("echo 1 >c", project)
-    (path := stored(changeset.id) / "changeset.json").write_text('{"format": 2}')
+    (path := stored(changeset.id) / "changeset.json").write_text('{"format": 3}')
     with pytest.raises(agentcell.Unsupported, match="Upgrade"):
         changeset.commit()
     assert state(changeset) is None and path.exists()

@@ -15,7 +15,12 @@ from support import TOP, cli, sh
 
 
 def test_every_key_that_a_user_can_give_has_a_flag():
-    assert KEYS.keys() - ClientKeys.__annotations__.keys() == set(Policy.__struct_fields__) - {"caller", "decide"}
+    assert KEYS.keys() - ClientKeys.__annotations__.keys() == set(Policy.__struct_fields__) - {
+        "caller",
+        "decide",
+        "root",
+        "basis",
+    }
 
 
 @pytest.mark.checkout

@@ -7,6 +7,7 @@ from contextlib import suppress
 from agentcelld.changes.fs.tree import Tree
 from agentcelld.changes.git.ref_files import walk
 from agentcelld.changes.layers.copies import copies_to_layers, drop_copies
+from agentcelld.changes.layers.root import finalize_root
 from agentcelld.changes.layers.scan import scan
 from agentcelld.changes.storage import placeholders
 from agentcelld.changes.storage.git_changes import save_records
@@ -39,6 +40,7 @@ def finalize(changeset: Changeset, for_commit: bool, cwd: str | None = None) -> 
     drop_copies(changeset)
     for layer in changeset.layers():
         remove_tree(f"{layer}/work")
+    has_more = finalize_root(changeset, for_commit) or changeset.header.snapshot
     try:
         follow_renames(changeset, cwd)
     except NotFound:
@@ -50,7 +52,8 @@ def finalize(changeset: Changeset, for_commit: bool, cwd: str | None = None) -> 
         changes, records = view.changes, view.git.records
     if for_commit and not changes:
         return changeset.abort()
-    if changeset.state is State.OPEN and not for_commit and (not changes or _is_its_base(changeset, changes)):
+    may_be_unchanged = changeset.state is State.OPEN and not (for_commit or has_more)
+    if may_be_unchanged and (not changes or _is_its_base(changeset, changes)):
         return _empty_layers(changeset)
     update_totals(changeset, changes)
     save_records(changeset.path, records)

@@ -65,5 +65,8 @@ def visible(changes: list[Change]) -> list[Change]:
 
 def update_totals(changeset: Changeset, changes: list[Change]) -> None:
     """Put the number and the size of these changes into the header, without saving that."""
-    changeset.header.files = len(visible(changes))
-    changeset.header.size = sum(change.after.size for change in changes if change.after)
+    header = changeset.header
+    header.files = len(visible(changes)) + (header.root.files if header.root else 0)
+    header.size = sum(change.after.size for change in changes if change.after) + (
+        header.root.size if header.root else 0
+    )

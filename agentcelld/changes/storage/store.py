@@ -24,14 +24,19 @@ from agentcelld.changes.storage.states import (
 )
 from agentcelld.common.paths import parents
 from agentcelld.common.removal import remove_tree
+from agentcelld.kernel.idmap import HostIds, Pair
+from agentcelld.protocol.caller.inheritance import NETWORK_FILE, NETWORK_KEYS
 from agentcelld.protocol.errors import Conflict, Error, NotFound, Unsupported, printable
+from agentcelld.protocol.image_pins import PIN
 
-FORMAT = 1
+FORMAT = 2  # A changeset of nothing but the host's folders is in format 1, which earlier releases read.
 ROOT_LAYER = "root"
 UNDO_DAYS, MOST_UNDOABLE, MOST_UNCHANGED = 14, 50, 1000
 
 _ID = re.compile(r"[0-9a-f]{8}")
 _LIST = "`agentcell changes ls --all` lists them."
+
+_SINCE_FORMAT_2 = ("root", "policy", "snapshot", "scratch")
 
 _Time = Annotated[float, Meta(ge=0, le=2**40)]
 _StoredState = Literal["open", "kept", "committed", "aborted"]
@@ -64,10 +69,25 @@ class Folder(Struct, frozen=True):
         return self.origin or self.src
 
 
+class Root(Struct):
+    """A writable root, on either an image or a rootfs."""
+
+    image: str | None
+    rootfs: str | None
+    ids: HostIds  # that own its files
+    swapped: Pair | None = None  # Until it is finalized, these ids of the cell's have traded places with root's.
+    files: int = 0  # with those of its bases
+    size: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.image or self.rootfs or ""
+
+
 class Header(Struct, kw_only=True):
     """The content of `changeset.json`."""
 
-    format: int = FORMAT
+    format: int = 1
     state: _StoredState = "open"  # With `keep` and `unchanged`, this stores a `State`.
     keep: bool  # If not, it is removed when its cell ends.
     cell: str
@@ -83,6 +103,15 @@ class Header(Struct, kw_only=True):
     size: int = 0
     committed: _Time | None = None
     unchanged: _Time | None = None  # when its cell ended, if that changed nothing: its id then stands for its bases
+    root: Root | None = None
+    policy: dict[str, Any] | None = None  # the keys that it passes on
+    snapshot: bool = False
+    scratch: list[str] = []  # the scratch folders that a snapshot has, with ~ for home
+
+    @property
+    def outlives_commit(self) -> bool:
+        """Whether it holds something that no commit applies."""
+        return self.snapshot or bool(self.root and self.root.files)
 
     @property
     def started_ns(self) -> int:
@@ -141,7 +170,7 @@ class Changeset:
         aborted = os.path.exists(f"{self.path}/aborted.json")
         try:
             with self.reading("aborted.json" if aborted else "changeset.json") as found:
-                if (version := msgspec.convert(found["format"], int)) != FORMAT:
+                if (version := msgspec.convert(found["format"], int)) not in (1, FORMAT):
                     raise Unsupported(f"the changeset {self.id} is in format {version}", "Upgrade AgentCell.")
                 header = msgspec.convert(found | {"state": "aborted" if aborted else found["state"]}, Header)
                 for folder in header.folders:
@@ -165,7 +194,17 @@ class Changeset:
         self.header = self._load()
 
     def save(self, durable: bool = True) -> None:
-        write_json(f"{self.path}/changeset.json", msgspec.to_builtins(self.header), durable)
+        fields = msgspec.to_builtins(self.header)
+        if self.header.root or self.header.policy is not None:
+            fields["format"] = FORMAT
+        else:
+            fields = {key: value for key, value in fields.items() if key not in _SINCE_FORMAT_2}
+        write_json(f"{self.path}/changeset.json", fields, durable)
+
+    def save_network(self) -> None:
+        """Store the network's keys apart too, for clients."""
+        if keys := {key: value for key, value in (self.header.policy or {}).items() if key in NETWORK_KEYS}:
+            write_json(f"{self.path}/{NETWORK_FILE}", keys, durable=False)
 
     @property
     def state(self) -> State:
@@ -212,6 +251,25 @@ class Changeset:
         key = next((folder.key for folder in self.header.folders if folder.src == src), src)
         stack = [(one, [folder.key for folder in one.header.folders]) for one in (self, *self.bases())]
         return [f"{one.layer(keys.index(key))}/upper" for one, keys in stack if key in keys]
+
+    @property
+    def root_layer(self) -> str:
+        return f"{self.path}/{ROOT_LAYER}"
+
+    def root_uppers(self) -> tuple[str, ...]:
+        """The real paths of its root's layers above the image, the top one first."""
+        store = os.path.realpath(os.path.dirname(self.path))
+        own = [self.id] * (self.state not in WITHOUT_OWN_CHANGES)
+        uppers = (f"{store}/{ident}/{ROOT_LAYER}/upper" for ident in own + self.header.bases)
+        return tuple(filter(os.path.isdir, uppers))
+
+    def scratch(self) -> tuple[tuple[str, str], ...]:
+        """The scratch folders of the nearest snapshot, each with the real path of its files."""
+        for one in () if self.header.root else (self,) if self.header.snapshot else self.bases():
+            if one.header.snapshot:
+                top = os.path.realpath(one.path)
+                return tuple((place, f"{top}/scratch/{number}") for number, place in enumerate(one.header.scratch))
+        return ()
 
     def hold(self) -> int:
         """Take the lock that shows that its cell is running. Closing the returned descriptor releases it."""
@@ -295,10 +353,9 @@ class Store:
     def remove(self, changeset: Changeset, discard: Callable[[str], None] = remove_tree) -> None:
         """Remove a changeset that is no other's base."""
         with suppress(FileNotFoundError):
-            os.rename(changeset.path, trash := f"{changeset.path}.trash")
-            discard(trash)
+            discard(_to_trash(changeset))
 
-    def prune(self) -> None:
+    def prune(self, discard: Callable[[str], None] = remove_tree) -> None:
         """Remove discarded and aborted changesets, and old committed and unchanged ones, unless they are bases."""
         with self.locked("names"):
             everything = self.all()
@@ -316,11 +373,24 @@ class Store:
             for one in everything:
                 if one.id not in needed:
                     with suppress(FileNotFoundError):
-                        os.rename(one.path, f"{one.path}.trash")
+                        _to_trash(one)
         for name in self._names():
             if name.endswith(".trash"):
                 with suppress(OSError):  # Another process is at it.
-                    remove_tree(f"{self.path}/{name}")
+                    discard(f"{self.path}/{name}")
+
+
+def _to_trash(changeset: Changeset) -> str:
+    os.rename(changeset.path, trash := f"{changeset.path}.trash")
+    if changeset.header.root:
+        unpin(trash)
+    return trash
+
+
+def unpin(folder: str) -> None:
+    """Let go of the image at once, since the removal of the rest may have to wait for a worker."""
+    with suppress(OSError):
+        os.unlink(f"{folder}/{PIN}")
 
 
 def _is_wanted(changeset: Changeset) -> bool:

@@ -18,7 +18,7 @@ KEYS = {
     "dir": ("paths", "DIR", "a folder to enter, with only what is granted in it",),
     "overlay": ("mounts", "SRC[:DST]", "copy-on-write at DST, by default /mnt/NAME",),
     "changes": ("word", "FATE", "make the project copy-on-write too, and in the end: discard, keep, commit or dry-run",),
-    "base": ("word", "ID", "start from a kept changeset",),
+    "base": ("word", "ID", "start from a snapshot or changeset",),
     "hide": ("globs", "GLOB", "make what matches unreadable, as in .gitignore",),
     "allow_history": ("switch", "", "run though git's history holds a hidden file, which stays readable there",),
     "include_protected": ("switch", "", "let the cell change git's settings and hooks, and editors', on the host",),

@@ -39,7 +39,9 @@ def add_registries(policy: dict[str, Any], caller: dict[str, Any]) -> dict[str, 
         for target, additions in ((policy, access.keys), (caller, access.caller)):
             for key, values in additions.items():
                 known = target.get(key, [])
-                target[key] = known + [value for value in dict.fromkeys(values) if value not in known]
+                target[key] = known + (new := [value for value in dict.fromkeys(values) if value not in known])
+                if target is policy:
+                    caller["registry_rules"] = caller.get("registry_rules", []) + [(key, rule) for rule in new]
     # A token may be encoded in its file, so each file that could hold one reads as empty if a grant shows it.
     texts = settings.texts.items()
     caller["secret_files"] = sorted(path for path, text in texts if _may_hold_a_token(path, text, secrets))

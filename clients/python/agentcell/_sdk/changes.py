@@ -26,8 +26,9 @@ OnNotice = Callable[[str, Any], None]
 class ChangesetInfo:
     id: str
     state: str
-    """running, kept, interrupted or committed."""
+    """running, kept, interrupted, committed or snapshot."""
     project: str
+    """Empty if it is of none of the host's folders."""
     command: str
     cell: str
     age_s: float
@@ -36,6 +37,8 @@ class ChangesetInfo:
     base: str | None
     undoable: bool = False
     """It has a commit, of all of it or of a part, that `undo` can take back."""
+    root: str | None = None
+    """The id of the image, or the path of the rootfs, that its root is a layer on."""
 
 
 @dataclass(slots=True, frozen=True)

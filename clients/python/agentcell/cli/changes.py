@@ -125,12 +125,16 @@ def changesets_table(found: list[dict[str, Any]]) -> str:
             duration(one["age_s"]),
             str(one["files"]),
             size(one["size"]),
-            one["project"],
+            one["project"] or _short(one["root"] or "-"),
             one["command"][:60] or f"(cell {one['cell']})",
         ]
         for one in found
     ]
     return table(["ID", "STATE", "AGE", "FILES", "SIZE", "PROJECT", "COMMAND"], rows)
+
+
+def _short(root: str) -> str:
+    return root[:19] if root.startswith("sha256:") else root
 
 
 def is_id(text: str) -> bool:
@@ -149,9 +153,11 @@ def only_candidate(action: str, first_path: str | None = None) -> str:
     """Return the id of the only suitable changeset of the innermost project that holds the working folder."""
     here = os.getcwd().encode(errors="backslashreplace").decode()  # as the listing spells it
     listed = run_blocking(changes.ask(blocking, "list", all=True, cwd=word(os.getcwd())))
-    around = [one for one in listed if within(here, one["project"])]
+    around = [one for one in listed if one["project"] and within(here, one["project"])]
     project = max((one["project"] for one in around), key=len, default=here)
     found = [one for one in around if one["project"] == project and _suits(action, one)]
+    if not found and action == "diff":  # One of no folder belongs to no project.
+        found = [one for one in listed if not one["project"] and _suits(action, one)]
     if len(found) > 1:
         print(changesets_table(found), file=sys.stderr, flush=True)
         remedy = f"Name one: agentcell changes {action} ID"

@@ -28,8 +28,9 @@ def report_changes(outcome: dict[str, Any], in_chain: bool = False) -> None:
         if outcome["error"]:
             say(outcome["error"])
         say(f"kept {files} as {ident}. Next:")
+        use = f"changes commit {ident}" if outcome.get("committable", True) else f"run --base {ident} -- COMMAND"
         print(
-            *(f"  agentcell changes {act} {ident}" for act in ("diff", "commit", "abort")),
+            *(f"  agentcell {words}" for words in (f"changes diff {ident}", use, f"changes abort {ident}")),
             sep="\n",
             file=sys.stderr,
             flush=True,
