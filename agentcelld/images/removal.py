@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from agentcelld.images import names
 from agentcelld.images.store import TABLES, Store, flush, not_stored
 from agentcelld.images.workspace import Workspace
 from agentcelld.protocol import image_pins
@@ -26,7 +25,7 @@ def remove(work: Workspace, references: Sequence[str]) -> Removal:
                 raise not_stored(reference)
             images.add(image_id)
             own = {name for _, named, name in rows if named == image_id}
-            dropped |= own & {str(names.parse(reference))} or own
+            dropped |= own & {store.full_name(reference)} or own
         removal = _collect(work, images, dropped)
     return _flushed(store, removal)
 

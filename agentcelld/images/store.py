@@ -108,12 +108,18 @@ class Store:
         as_id = names.ID.fullmatch(reference)
         if as_id and len(as_id[1]) == 64:
             return f"sha256:{as_id[1]}" if self.has(as_id[1]) else None
-        if named := self.get("names", str(names.parse(reference))):
+        if named := self.get("names", self.full_name(reference)):
             return named[0]
         matches = [one for one in self.image_ids() if one.startswith(as_id[1], 7)] if as_id else []
         if len(matches) > 1:
             raise InvalidRequest(f"the ids of {len(matches)} images start with {reference}", "Give more of the id.")
         return matches[0] if matches else None
+
+    def full_name(self, reference: str) -> str:
+        """A short name that no image has stands for the name under which it was last pulled."""
+        name = str(parsed := names.parse(reference))
+        pulled = not parsed.host and not self.get("names", name) and self.get("sources", name)
+        return pulled[1] if pulled else name
 
     def link(self, table: Table, key: str) -> str:
         """A table is a folder of links. The target of each is an image's id, a space and a note."""
