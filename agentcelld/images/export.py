@@ -16,7 +16,7 @@ from agentcelld.images import manifests, names, pack, streams
 from agentcelld.images.install import open_layer
 from agentcelld.images.manifests import Descriptor, Manifest
 from agentcelld.images.progress import Progress
-from agentcelld.images.tar_reader import FILE, Entry
+from agentcelld.images.tar_reader import FILE, FOLDER, Entry
 from agentcelld.images.workspace import Workspace
 from agentcelld.protocol.errors import InvalidRequest
 
@@ -54,6 +54,7 @@ def replacing(path: str) -> Iterator[BinaryIO]:
 def write_archive(work: Workspace, progress: Progress, image_id: str, name: str | None, file: BinaryIO) -> None:
     work.hold(image_id)
     config = manifests.decode(work.store.config(image_id), dict[str, Any], "the image's config")
+    file.writelines(pack.header(Entry(path, FOLDER, 0o755, 0, 0, 0)) for path in (b"blobs", b"blobs/sha256"))
     layers, diff_ids = [], list[str]()
     for chain_id in work.store.record(image_id).layers:
         with closing(open_layer(work.store, chain_id, work.ids)) as layer:
