@@ -289,6 +289,8 @@ class LeaseManager(LeaseRegistry[Lease]):
             self._serve_paths(lease, request, spec)
         if lease.plan.watched_mounts or lease.plan.surroundings or lease.policy.hide:
             await self.mask_manager_of(lease).start(lease.policy.hide)
+            if lease.policy.hide and lease.policy.basis:
+                await self.mask_manager_of(lease).hide_inherited(lease.policy.hide)
         if lease.router:
             lease.router.start(self._nursery, cell.connect("monitor.supervise"), lease.kill_commands)
         if network := lease.network:

@@ -95,7 +95,7 @@ class Identity:
         """A detached mount on which the cell's user has the rights of the grant's owner."""
         tree = open_grant(grant)
         try:
-            if grant.kind in ("device", "root"):
+            if grant.kind in ("device", "root", "seed"):
                 return tree
             found = os.fstat(tree)
             agent = self.ids.on_host(*spec.users.owner) if spec.users else (self.uid, self.gid)

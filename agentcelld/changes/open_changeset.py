@@ -191,6 +191,10 @@ class OpenChangeset:
         if self._recording is not None and not self._recording.is_set():
             await self._recording.wait()
 
+    async def save_index(self) -> None:
+        if self._changeset and self._index:
+            await trio.to_thread.run_sync(self._save_index, self._changeset)
+
     def _save_index(self, changeset: Changeset) -> None:
         """Save git's index as it was at the start, if the host has replaced it since.
 

@@ -15,6 +15,7 @@ from agentcelld.changes.layers.scan import scan
 from agentcelld.changes.layers.swapped import make_swapped_copy
 from agentcelld.changes.review.diff import Notify, send_diff
 from agentcelld.changes.review.entries import Review
+from agentcelld.changes.snapshots import take_snapshot
 from agentcelld.changes.storage.host_folders import follow_renames
 from agentcelld.changes.storage.journal import Journal, is_interrupted
 from agentcelld.changes.storage.manifest import Change, load_manifest, save_manifest, update_totals, visible
@@ -42,6 +43,7 @@ class Operations:
         self._ids = ids or HostIds((os.geteuid(), os.getegid()))
         self._store, self._is_root, self._notify = store, is_root, notify
         self._shown_at = time.monotonic()
+        self.fds: list[int] = []  # those that came with the request
 
     def prune(self) -> None:
         """Remove the changesets that are no longer needed. A worker does this after it has replied."""
@@ -54,6 +56,9 @@ class Operations:
                     remove_tree(tree)
                 if not os.path.lexists(tree):
                     break
+
+    def snapshot(self, params: wire.TakeSnapshot) -> wire.Snapshot:
+        return take_snapshot(self._store, params, self.fds.pop())
 
     def swap(self, params: wire.Swap) -> None:
         make_swapped_copy(params.layer, self._ids, params.owner)
@@ -194,6 +199,7 @@ class Operations:
             applied = {step[:2] for journal in journals for step in journal.changed}
             save_manifest(changeset, [change for change in load_manifest(changeset) if change[:2] in applied])
             changeset.header.snapshot = False
+            changeset.header.scratch_files = changeset.header.scratch_size = 0
             if changeset.header.root:
                 changeset.header.root.files = changeset.header.root.size = 0
             update_totals(changeset, [])

@@ -40,9 +40,10 @@ def of_snapshot(policy: Policy) -> tuple[Stored, list[str]]:
         stored["caller"] = files
     if policy.has_rules:  # The keys that implied it may be left out.
         stored["net"] = policy.network
-    for key, rule in caller.registry_rules:
-        stored["registries"] = True
-        stored[key] = [one for one in stored.get(key, ()) if one != rule]
+    # The client adds these again, with its tokens. That must not bring back one that the cell has lost.
+    if all(rule in stored.get(key, ()) for key, rule in caller.registry_rules):
+        for key, rule in caller.registry_rules:
+            stored |= {"registries": True, key: [one for one in stored[key] if one != rule]}
     notes = [f"`{key}` is not stored: give it again" for key in ("publish", "ask", "decide") if getattr(policy, key)]
     # Without what the client said of them, these would go to more places, or not be refreshed.
     tied = {name for name, _ in caller.secret_urls + caller.placeholders} | {one.secret for one in caller.logins}

@@ -36,6 +36,7 @@ METHODS: dict[str, tuple[type[object], Callable[[Operations, Any], object]]] = {
     "copy": (wire.OnChangeset, Operations.copy),
     "finalize": (wire.OnChangeset, Operations.finalize),
     "sweep": (wire.Sweep, Operations.sweep),
+    "snapshot": (wire.TakeSnapshot, Operations.snapshot),
     "swap": (wire.Swap, Operations.swap),
 }
 
@@ -49,7 +50,7 @@ class Rights:
 
 def serve(connection: socket.socket, store: Store, rights: Rights) -> None:
     """Send the daemon a pidfd of this process, get ready, and then answer the one request that the daemon sends."""
-    stream, pidfd = Stream(connection), pidfd_open(os.getpid())
+    stream, pidfd = Stream(connection, max_fds=1), pidfd_open(os.getpid())
     stream.post(b"0", [pidfd])
     os.close(pidfd)
     process.set_title(b"agentcelld.changes.spare")
@@ -72,7 +73,9 @@ def serve(connection: socket.socket, store: Store, rights: Rights) -> None:
             if call.method not in wire.RUN_TO_THEIR_END:
                 attributes.dismiss_child()
                 _end_with_the_daemon(stream)
-            _answer(call, Operations(store, is_root, notify, rights.ids))
+            operations = Operations(store, is_root, notify, rights.ids)
+            operations.fds += stream.take_fds(1)
+            _answer(call, operations)
 
 
 def _answer(call: jsonrpc.Call, operations: Operations) -> None:

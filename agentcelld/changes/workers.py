@@ -46,11 +46,18 @@ class Workers:
         self._turns, self._diff_turns = trio.CapacityLimiter(_TURNS), trio.CapacityLimiter(_TURNS)
         self._diffs: dict[trio.CancelScope, str] = {}  # with the id that each was asked for
 
-    async def call(self, method: str, params: object, kind: type[T], on_notice: OnNotice | None = None) -> T:
+    async def call(
+        self,
+        method: str,
+        params: object,
+        kind: type[T],
+        on_notice: OnNotice | None = None,
+        fds: list[int] | None = None,
+    ) -> T:
         if isinstance(params, ChangesDiff):
             with self._until_aborted(params.id):
                 return await self._ask(self._diff_turns, method, params, kind, on_notice)
-        result = await self._ask(self._turns, method, params, kind, on_notice)
+        result = await self._ask(self._turns, method, params, kind, on_notice, fds)
         if isinstance(params, ChangesAbort):
             for scope, ident in self._diffs.items():
                 if ident.startswith(params.id) or params.id.startswith(ident):  # Either may be cut short.
@@ -71,12 +78,18 @@ class Workers:
             raise NotFound(f"the changeset {ident} was aborted meanwhile", "`agentcell changes ls` lists the others.")
 
     async def _ask(
-        self, turns: trio.CapacityLimiter, method: str, params: object, kind: type[T], on_notice: OnNotice | None
+        self,
+        turns: trio.CapacityLimiter,
+        method: str,
+        params: object,
+        kind: type[T],
+        on_notice: OnNotice | None,
+        fds: list[int] | None = None,
     ) -> T:
         await (turn := _Turn(turns)).take()
         try:
             for _ in range(_START_ATTEMPTS):
-                if reply := await self._take_spare().ask(method, params, turn, on_notice):
+                if reply := await self._take_spare().ask(method, params, turn, on_notice, fds):
                     return reply.outcome(kind)
         finally:
             turn.give_up()
@@ -126,7 +139,9 @@ class _Worker:
                 self._connection.close()
             await subprocesses.end(pidfd)
 
-    async def ask(self, method: str, params: object, turn: "_Turn", on_notice: OnNotice | None) -> rpc.Incoming | None:
+    async def ask(
+        self, method: str, params: object, turn: "_Turn", on_notice: OnNotice | None, fds: list[int] | None
+    ) -> rpc.Incoming | None:
         """The reply, or None if the worker died before it began, so that the request can be given to another."""
         try:
             await self._started.wait()
@@ -136,7 +151,7 @@ class _Worker:
                 return None
             self._connection, self._must_finish = None, method in RUN_TO_THEIR_END
             with closing(connection):
-                connection.post(jsonrpc.request(method, params, 0))
+                connection.post(jsonrpc.request(method, params, 0), fds)
                 if await connection.receive() is None:  # It sends an empty line before it does any work.
                     return None
                 while (message := await _receive(connection)).method:

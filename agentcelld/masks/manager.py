@@ -105,6 +105,15 @@ class MaskManager:
                 made.append(dst)
         return found + [(Grant(dst, dst, folder=False, writable=False), Mask(os.fsencode(dst), "none")) for dst in made]
 
+    async def hide_inherited(self, hide: tuple[str, ...]) -> None:
+        """Hide what matches in a snapshot's layers, since its cell may have been told to after it had made them."""
+        layout = self._plan.layout
+        made = await trio.to_thread.run_sync(find_in_layers, hide, self._plan.spec.grants())
+        named = (layout.resolve(os.path.normpath(path)) for path in hide if path.startswith("/") and path.strip("/."))
+        made += filter(layout.has_below, named)
+        if found := [(Grant(dst, dst, folder=False, writable=False), Mask(os.fsencode(dst), "none")) for dst in made]:
+            await self.hide_more(hide, found)
+
     async def hide_more(self, hide: tuple[str, ...], found: Found) -> None:
         before = dict(self._masks)
         self._globs.append(hide)

@@ -206,7 +206,7 @@ def masks_for(hidden: dict[str, bool], grants: list[Grant], layout: Layout, git:
 def find_in_layers(globs: tuple[str, ...], grants: list[Grant]) -> list[str]:
     """Return the cell's paths that match among the files in its overlays' own layers."""
     found: list[str] = []
-    for layer in (grant for grant in grants if grant.kind == "layer"):
+    for layer in (grant for grant in grants if grant.kind == "layer" and grant.dst != "/"):
         overlay = next(grant for grant in grants if grant.kind == "overlay" and grant.dst == layer.dst)
         upper = replace(overlay, src=f"{layer.src}/upper" if layer.writable else layer.src)
         found += [f"{layer.dst}/{path}" for path, _ in _search(upper, _Patterns(globs, overlay, ()), set())]

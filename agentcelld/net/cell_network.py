@@ -190,6 +190,10 @@ class CellNetwork:
         self.gate.tighten(ruleset)
         return replace(policy, net=policy.network, **{key: tuple(map(str, getattr(ruleset, key))) for key in FORMS})
 
+    @property
+    def ruleset(self) -> RuleSet:
+        return self._context.ruleset
+
     async def enforce(self) -> None:
         """Wait until the rules hold for every connection."""
         if self._veth_resolver:

@@ -101,7 +101,7 @@ def make_plan(policy: Policy, host: Host) -> Plan:
         own_network=policy.network != "host",
         gateway=plan_gateway(policy),
         root=root,
-        mounts=mounts + java.redirect_stores(stores),
+        mounts=mounts + java.redirect_stores(stores) + system.seeds(layout, policy),
         landlock=plan_landlock(
             layout, host.landlock_abi, "exec" in policy.decide, policy.nested, held_files(paths, sources.user)
         ),

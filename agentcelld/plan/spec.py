@@ -109,8 +109,9 @@ class Grant(Node, frozen=True):
     folder: bool
     writable: bool
     # A cache takes writes into memory, and an overlay into the first of the layers that come just before it.
-    # The last two are layers of a writable root: one that is stored with the cell's ids, and a host's folder.
-    kind: Literal["files", "device", "socket", "cache", "overlay", "layer", "root", "rootfs"] = "files"
+    # `root` and `rootfs` are layers of a writable root: one that is stored with the cell's ids, and a host's folder.
+    # A seed is a snapshot's files, which are copied into a scratch folder.
+    kind: Literal["files", "device", "socket", "cache", "overlay", "layer", "root", "rootfs", "seed"] = "files"
     overlaid: bool = False  # It is shown through a read-only overlay, in which the host's sockets are dead.
 
 

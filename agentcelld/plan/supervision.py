@@ -71,8 +71,8 @@ def watched_calls(policy: Policy, host: Host) -> frozenset[str]:
     if not host.can_supervise:
         return frozenset()
     execs = "exec" in policy.decide or "exec" in policy.audit
-    overlays = policy.has_overlays and not policy.is_landlock_tier
-    limited = ("sysinfo",) * shows_memory(policy, host) + ("fallocate", "inotify_add_watch") * policy.has_overlays
+    overlays = policy.writes_to_layers and not policy.is_landlock_tier
+    limited = ("sysinfo",) * shows_memory(policy, host) + ("fallocate", "inotify_add_watch") * policy.writes_to_layers
     if policy.explain:
         limited += (
             *_EXECS,

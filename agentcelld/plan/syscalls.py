@@ -132,7 +132,7 @@ def plan_filters(
         in_cgroup=bool(host.controllers),
         hides=paths.hides if paths else None,
         guards_sockets=guards_sockets,
-        denies_fallocate=policy.has_overlays and not host.can_supervise,
+        denies_fallocate=policy.writes_to_layers and not host.can_supervise,
         can_listen=host.can_supervise,
         users=None if not policy.has_writable_root else "faked" if host.ids.is_single else "real",
     )

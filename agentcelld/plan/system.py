@@ -34,6 +34,7 @@ from agentcelld.plan.spec import (
     System,
 )
 from agentcelld.protocol.errors import InvalidPolicy
+from agentcelld.protocol.policy import Policy
 
 _PROGRAMS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store", "/gnu/store")
 _STORE_PROFILES = ("/run/current-system/sw", "/run/current-system/profile")  # NixOS, Guix
@@ -195,6 +196,16 @@ def add_in_memory(layout: Layout, paths: list[str], size: int, shared: bool) -> 
         is_inner = path.startswith(_IN_SCRATCH)
         room = (_TRUST_SIZE, False) if path == TRUST else (size, shared and not is_inner and not layout.below)
         layout.add(Filesystem(path, "tmpfs", MS_NOSUID | MS_NODEV, "", _SCRATCH.get(path, 0o755), *room))
+
+
+def seeds(layout: Layout, policy: Policy) -> tuple[Grant, ...]:
+    """A snapshot's files, for those of its scratch folders that are scratch folders in this cell too."""
+    saved = ((policy.in_cell(place), src) for place, src in (policy.basis.scratch if policy.basis else ()))
+    return tuple(
+        Grant(dst, src, True, False, "seed")
+        for dst, src in saved
+        if type(node := layout.nodes.get(dst)) is Filesystem and node.size and dst != TRUST
+    )
 
 
 def close_surroundings(layout: Layout, paths: Iterable[str], home: str) -> None:

@@ -1,6 +1,6 @@
 """The messages about changesets."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -61,6 +61,15 @@ class Outcome(Struct, kw_only=True):
     notes: tuple[str, ...] = ()  # what the user has to know, such as a branch that stayed and how to merge the cell's
     error: str | None = None  # why changes that were to be committed were kept
     committable: bool = True  # If not, it is of none of the host's folders, and only serves as a base.
+
+
+class Snapshot(Struct):
+    """A changeset that was made of an open cell, or from a file. Its id serves as a `base`."""
+
+    id: str
+    files: int
+    size: int
+    notes: tuple[str, ...] = ()  # what it lacks, and what it names on this machine
 
 
 class Listed(Struct, kw_only=True):
@@ -125,6 +134,21 @@ class Finish(OnChangeset):
     """From the daemon to a worker: the cell has ended."""
 
     then: Literal["keep", "commit", "dry-run"]
+
+
+class ScratchFolder(Struct):
+    place: str  # with ~ for home
+    skipped: list[str]
+    generated: dict[str, bytes]  # the files that the cell was given
+
+
+class TakeSnapshot(Params):
+    """From the daemon to a worker, with a socket to the cell's monitor."""
+
+    cell: str
+    source: str | None  # the cell's own changeset
+    policy: dict[str, Any]
+    scratch: tuple[ScratchFolder, ...]
 
 
 class Swap(Params):

@@ -349,6 +349,10 @@ class Lower(Params):
     cpu: Annotated[float, Meta(ge=0)] = 0.0
 
 
+class Pause(Params):
+    folders: tuple[str, ...]  # to hand out while the cell is stopped
+
+
 class Trust(Params):
     """From the daemon: the certificates that commands are to trust. They follow one another in a file that it sends."""
 

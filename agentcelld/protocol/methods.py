@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct, field
 
-from agentcelld.protocol.changes import CHANGES, Outcome
+from agentcelld.protocol.changes import CHANGES, Outcome, Snapshot
 from agentcelld.protocol.events import Kind
 from agentcelld.protocol.images import IMAGES
 from agentcelld.protocol.messages import CONTROLS, TASKS, CellName, Denial, Job, JobKill, JobList, Result, Ruling
@@ -55,6 +55,10 @@ class CellDestroy(OnCell):
     """End a cell. The reply comes when all its processes are gone."""
 
     failed: bool = False  # with changes=commit: keep them instead
+
+
+class CellSnapshot(OnCell):
+    """Keep a cell's files and policy, to start other cells from. Its processes are stopped meanwhile."""
 
 
 class CellTighten(OnCell):
@@ -222,6 +226,7 @@ METHODS: dict[str, tuple[type[Params], object]] = {
     "cell.inspect": (CellInspect, Inspection),
     "job.list": (JobList, list[Job]),
     "job.kill": (JobKill, None),
+    "cell.snapshot": (CellSnapshot, Snapshot),
     "cell.tighten": (CellTighten, None),
     "cell.supervise": (CellSupervise, None),
     "cell.denials": (CellDenials, list[Denial]),

@@ -300,7 +300,12 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
 
     @property
     def has_overlays(self) -> bool:
-        return self.copies_project or bool(self.overlay) or self.base is not None or self.has_writable_root
+        """Whether it needs a changeset. One with a `base` always does, which keeps that from being removed."""
+        return self.writes_to_layers or self.base is not None
+
+    @property
+    def writes_to_layers(self) -> bool:
+        return self.copies_project or bool(self.overlay) or self.has_writable_root
 
     def overlay_mounts(self) -> list[Mount]:
         return list(map(as_mount, self.overlay))

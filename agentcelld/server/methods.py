@@ -36,6 +36,7 @@ from agentcelld.server.inspection import ask_usage, describe_all, inspect
 from agentcelld.server.large_requests import read_policy
 from agentcelld.server.peers import Peer
 from agentcelld.server.relay import Relay
+from agentcelld.server.snapshots import take_snapshot
 from agentcelld.server.state import DaemonState
 from agentcelld.server.tightening import tighten
 from agentcelld.server.watching import Watcher
@@ -83,6 +84,8 @@ class Methods:
                 return partial(self._create, call, params)
             case methods.CellDestroy():
                 return partial(_destroy, call, self._leases.find(params.cell), params.failed)
+            case methods.CellSnapshot():
+                return partial(_snapshot, call, self._leases, self._leases.find(params.cell))
             case methods.CellTighten():
                 return partial(_tighten, call, self._leases, self._leases.find(params.cell), params.policy)
             case methods.CellSupervise():
@@ -343,6 +346,10 @@ async def _destroy(call: Call, lease: Lease, failed: bool) -> None:
     await lease.ended.wait()
     age = round(trio.current_time() - lease.began_at, 3)
     call.reply(methods.Destroyed(lease.edited_project, age, changes, lease.held_back))
+
+
+async def _snapshot(call: Call, leases: LeaseManager, lease: Lease) -> None:
+    call.reply(await take_snapshot(lease, leases.workers))
 
 
 async def _tighten(call: Call, leases: LeaseManager, lease: Lease, given: dict[str, object]) -> None:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable
 
 from agentcelld.cell.monitor import jobs
 from agentcelld.cell.monitor.command import Context
+from agentcelld.cell.monitor.pause import pause_when_asked
 from agentcelld.cell.monitor.pid1 import CellEnded
 from agentcelld.cell.monitor.session import Session
 from agentcelld.common.stream import FdsLost, Overflow, Stream
 from agentcelld.protocol import jsonrpc
-from agentcelld.protocol.messages import Begin, Denial, Lower, Since, Sockets, Trust
+from agentcelld.protocol.messages import Begin, Denial, Lower, Pause, Since, Sockets, Trust
 from agentcelld.supervisor.landlock_tier.servers import Servers
 
 
@@ -115,6 +116,11 @@ def _replace_file(path: str, content: bytes) -> None:
         os.close(folder)
 
 
+def _pause(session: DaemonSession, call: jsonrpc.Call) -> None:
+    for fd in session.sockets_sent():
+        pause_when_asked(session.context.loop, fd, call.parse(Pause).folders)
+
+
 def _usage(session: DaemonSession, _call: jsonrpc.Call) -> object:
     return jobs.usage(session.context.children, session.context.failed or bool(session.context.latest))
 
@@ -129,6 +135,7 @@ METHODS: dict[str, Callable[[DaemonSession, jsonrpc.Call], object]] = {
     "monitor.namespaces": _namespaces,
     "monitor.sockets": _sockets,
     "monitor.trust": _trust,
+    "monitor.pause": _pause,
     "monitor.usage": _usage,
     "monitor.attempts": lambda session, call: session.context.children.witness.log.since(call.parse(Since).time),
     "monitor.refused": lambda session, call: session.context.children.witness.stalls.on_refused(call.parse(Denial)),

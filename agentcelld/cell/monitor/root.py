@@ -11,6 +11,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from agentcelld.cell.monitor.scratch import options_of
+from agentcelld.changes.fs.copying import copy_tree
 from agentcelld.common.removal import remove_tree
 from agentcelld.common.stream import close_all
 from agentcelld.kernel import mount, process
@@ -187,6 +188,9 @@ class Mounter:
                 own, *below = attach_layers(self._layers)
                 mount_overlay(path, own, below, self._spec.durable)
                 mount.detach(STAND_INS[1:])
+        elif step.kind == "seed":
+            copy_tree(tree, path, None, "scratch")
+            os.close(tree)
         elif step.overlaid:
             _show_through_overlay(tree, path)
         else:

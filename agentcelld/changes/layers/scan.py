@@ -171,6 +171,8 @@ class _Scan:
             return mark == b"y"
         if theirs.st_atime_ns == ours.st_atime_ns:
             return True
+        if self._header.snapshot:  # Its files are copies, whose times of birth tell nothing.
+            return False
         folder, name = self._uppers[layer].at(path)
         was_read = ours.st_atime_ns > self._header.since_ns
         return was_read and theirs.st_atime_ns < files.birth_time(name, folder, follow_links=False)

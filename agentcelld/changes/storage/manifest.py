@@ -66,7 +66,8 @@ def visible(changes: list[Change]) -> list[Change]:
 def update_totals(changeset: Changeset, changes: list[Change]) -> None:
     """Put the number and the size of these changes into the header, without saving that."""
     header = changeset.header
-    header.files = len(visible(changes)) + (header.root.files if header.root else 0)
-    header.size = sum(change.after.size for change in changes if change.after) + (
+    header.files = len(visible(changes)) + header.scratch_files + (header.root.files if header.root else 0)
+    header.size = header.scratch_size
+    header.size += sum(change.after.size for change in changes if change.after) + (
         header.root.size if header.root else 0
     )

@@ -36,7 +36,7 @@ UNDO_DAYS, MOST_UNDOABLE, MOST_UNCHANGED = 14, 50, 1000
 _ID = re.compile(r"[0-9a-f]{8}")
 _LIST = "`agentcell changes ls --all` lists them."
 
-_SINCE_FORMAT_2 = ("root", "policy", "snapshot", "scratch")
+_SINCE_FORMAT_2 = ("root", "policy", "snapshot", "scratch", "scratch_files", "scratch_size")
 
 _Time = Annotated[float, Meta(ge=0, le=2**40)]
 _StoredState = Literal["open", "kept", "committed", "aborted"]
@@ -107,6 +107,8 @@ class Header(Struct, kw_only=True):
     policy: dict[str, Any] | None = None  # the keys that it passes on
     snapshot: bool = False
     scratch: list[str] = []  # the scratch folders that a snapshot has, with ~ for home
+    scratch_files: int = 0
+    scratch_size: int = 0
 
     @property
     def outlives_commit(self) -> bool:

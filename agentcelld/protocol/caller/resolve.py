@@ -49,6 +49,7 @@ def _take_secret(name: str, policy: dict[str, Any], source: Source | None) -> st
         # `--secret $KEY@host` makes the value itself the name.
         plain = name.isupper() and ("_" in name or name.isalpha()) and name not in os.environ.values()
         remedy = "Export it, or give `secret_command` or `secret_keyring`."
+        remedy += " To start from the base without its secrets, give `secret=[]` or --no-secret." * ("base" in policy)
         raise InvalidPolicy(f"`secret`: the variable {name if plain else name[:3] + '...'} holds no text", remedy)
     return value
 
@@ -71,6 +72,11 @@ def _resolve(given: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Sou
         for name in names:
             base = merge(base, load_profile(name, read))
         policy = merge(base, policy)
+    if "base" in policy:
+        from agentcelld.protocol.caller.inheritance import still_holding, stored_network
+
+        policy["base"] = getattr(policy["base"], "id", policy["base"])
+        policy = still_holding(stored_network(policy["base"]), policy) | policy
     if any(key in KEYS_NEEDING_ENV and value is not False for key, value in policy.items()):
         caller["env"] = _those_set(CALLER_VARIABLES) + _linked_folder() + _git_parameters()
     if any(key in KEYS_NEEDING_NETWORK and value not in ("none", "host", False) for key, value in policy.items()):

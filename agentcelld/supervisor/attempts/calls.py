@@ -113,7 +113,8 @@ class CallReader:
     def _shown_whole(self) -> tuple[str, ...]:
         """What is missing in these folders is missing on the host too."""
         if self._whole is None:
-            steps = [*self._spec.grants(), *(step for step in self._spec.root if type(step) is System)]
+            grants = [grant for grant in self._spec.grants() if grant.kind != "seed"]
+            steps = [*grants, *(step for step in self._spec.root if type(step) is System)]
             self._whole = ("/lib/", "/bin/", *(f"{step.dst}/" for step in steps if "/etc" not in step.dst))
         return self._whole
 

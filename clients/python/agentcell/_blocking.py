@@ -15,7 +15,17 @@ from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, Env, OpenCell, Path
 from agentcell._sdk.changes import ChangesetInfo, Paths, RefMove
 from agentcell._sdk.pipeline import Stages, run_pipeline
 from agentcell._sdk.process import PIPE, Process, Stream
-from agentcell._sdk.results import Change, Changes, HeldBack, Job, Outcome, PipelineResult, Result, Unfetched
+from agentcell._sdk.results import (
+    Change,
+    Changes,
+    HeldBack,
+    Job,
+    Outcome,
+    PipelineResult,
+    Result,
+    Unfetched,
+    from_reply,
+)
 
 _KILL_TIMEOUT = 3.0
 
@@ -149,6 +159,10 @@ class Cell:
         """Write a file with a command's rights, making missing folders."""
         run_blocking(self._cell.write(blocking, path, data, mode, user))
 
+    def snapshot(self) -> Snapshot:
+        """Keep the cell's files and policy, for `base=`. Its processes are stopped meanwhile, and then go on."""
+        return from_reply(Snapshot, run_blocking(self._cell.call_daemon(blocking, "cell.snapshot")))
+
     def tighten(self, **policy: object) -> None:
         """Narrow the cell's network (`egress=[]` allows none), `hide` more, or lower a limit."""
         run_blocking(self._cell.tighten(blocking, policy))
@@ -210,6 +224,16 @@ class Changeset:
 
     def abort(self, *, force: bool = False) -> None:
         run_blocking(changes.ask(blocking, "abort", id=self.id, force=force))
+
+
+@dataclass(frozen=True)
+class Snapshot(Changeset):
+    """A changeset that was made of an open cell, or imported. `abort` removes it."""
+
+    files: int
+    size: int
+    notes: list[str]
+    """What it lacks, and what it names on this machine."""
 
 
 def changesets(*, all: bool = False) -> list[ChangesetInfo]:

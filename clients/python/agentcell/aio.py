@@ -15,7 +15,7 @@ from agentcell._sdk.aio_process import Process
 from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, Env, OpenCell, Path, User, prepare, run_fresh
 from agentcell._sdk.changes import ChangesetInfo, Paths, RefMove
 from agentcell._sdk.pipeline import Stages, run_pipeline
-from agentcell._sdk.results import Change, Changes, HeldBack, Job, Outcome, PipelineResult, Result
+from agentcell._sdk.results import Change, Changes, HeldBack, Job, Outcome, PipelineResult, Result, from_reply
 from agentcelld.protocol.errors import InvalidRequest
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "PipelineResult",
     "Process",
     "Result",
+    "Snapshot",
     "changesets",
     "map",
     "run",
@@ -134,6 +135,9 @@ class Cell:
     async def write(self, path: Path, data: bytes | str, *, mode: int | None = None, user: User = None) -> None:
         await self._cell.write(wait, path, data, mode, user)
 
+    async def snapshot(self) -> Snapshot:
+        return from_reply(Snapshot, await self._cell.call_daemon(wait, "cell.snapshot"))
+
     async def tighten(self, **policy: object) -> None:
         await self._cell.tighten(wait, policy)
 
@@ -189,6 +193,15 @@ class Changeset:
 
     async def abort(self, *, force: bool = False) -> None:
         (await changes.ask(wait, "abort", id=self.id, force=force))
+
+
+@dataclass(frozen=True)
+class Snapshot(Changeset):
+    """As `agentcell.Snapshot`."""
+
+    files: int
+    size: int
+    notes: list[str]
 
 
 async def changesets(*, all: bool = False) -> list[ChangesetInfo]:

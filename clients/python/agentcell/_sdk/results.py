@@ -201,7 +201,7 @@ def join_results(stages: list[Result[Any]], limit: int | None) -> PipelineResult
 def from_reply(kind: type[T], found: dict[str, Any]) -> T:
     """Make a record from the fields that it knows, since a newer daemon may send more."""
     try:
-        return kind(*(found[name] for name in kind.__annotations__))
+        return kind(*(found[name] for name in kind.__match_args__))  # type: ignore[attr-defined]
     except (KeyError, TypeError):
         raise _malformed() from None
 

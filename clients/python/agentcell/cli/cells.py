@@ -1,4 +1,4 @@
-"""The subcommands that manage cells: create, tighten, rm, inspect, jobs, kill and watch."""
+"""The subcommands that manage cells: create, snapshot, tighten, rm, inspect, jobs, kill and watch."""
 
 import json
 from typing import Any
@@ -7,7 +7,7 @@ from agentcell._rpc import daemon
 from agentcell._rpc.waiting import blocking, poll, run_blocking
 from agentcell.cli.daemon import call, required_daemon, running_daemon
 from agentcell.cli.output import FAILED, duration, say, table
-from agentcell.cli.reports import report_changes, report_held_back
+from agentcell.cli.reports import report_changes, report_held_back, report_snapshot
 from agentcelld.protocol.caller import event_format, flags, places
 from agentcelld.protocol.caller.resolve import policy_params, resolve
 from agentcelld.protocol.caller.values import resolve_values
@@ -24,6 +24,11 @@ def create(parsed: flags.Arguments) -> int:
 def tighten(parsed: flags.Arguments) -> int:
     policy = resolve_values(parsed.policy)
     call(required_daemon(), "cell.tighten", cell=parsed.words[0], policy=policy)
+    return 0
+
+
+def snapshot(parsed: flags.Arguments) -> int:
+    report_snapshot(call(required_daemon(), "cell.snapshot", cell=parsed.words[0]), bool(parsed.options.get("json")))
     return 0
 
 

@@ -206,6 +206,17 @@ COMMANDS = {
         {"all": ("switch", "", "ls: also the steps of builds; prune: also the images that have a name"), **_JSON},
         (0, _ANY),
     ),
+    "snapshot": Command(
+        "cells.snapshot",
+        "NAME [--json]",
+        "Keep an open cell's files and policy, and print an id for --base. The cell goes on.",
+        """
+        id=$(agentcell snapshot build)
+        agentcell run --base $id -- make test
+        """,
+        _JSON,
+        (1, 1),
+    ),
     "tighten": Command(
         "cells.tighten",
         "NAME [policy]",

@@ -39,6 +39,17 @@ def report_changes(outcome: dict[str, Any], in_chain: bool = False) -> None:
         say(f"nothing changed. To go on from this state: --base {ident}")
 
 
+def report_snapshot(snapshot: dict[str, Any], as_json: bool) -> None:
+    """Only the id goes to stdout, for a script to take."""
+    if as_json:
+        import json
+
+        return print(json.dumps(snapshot))
+    for note in snapshot["notes"]:
+        say(printable(note))
+    return print(snapshot["id"])
+
+
 def report_commit(outcome: dict[str, Any]) -> None:
     """Report what a commit or an undo overwrote and held back, and its notes."""
     if lost := outcome["overwritten"]:
