@@ -5,7 +5,7 @@ import posixpath
 import re
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ from agentcelld.images.bounds import Budget, Damaged
 from agentcelld.images.install import Blob, Installer
 from agentcelld.images.manifests import Descriptor, Manifest
 from agentcelld.images.sources import FORMS, Source
-from agentcelld.images.tar_reader import FILE, HARD_LINK, SYMLINK, FileReader
+from agentcelld.images.tar_reader import FILE, HARD_LINK, SYMLINK, FileReader, Reader
 from agentcelld.images.workspace import Workspace
 from agentcelld.protocol.errors import InvalidRequest, NotFound
 
@@ -52,11 +52,7 @@ class _Files:
 
     def _list(self, work: Workspace) -> None:
         if streams.compression_of(os.pread(self._fd, 16, 0)):
-            budget, chunks = Budget(), streams.read_range(self._fd, 0, os.fstat(self._fd).st_size)
-            with open(plain := work.new_path(), "wb") as file:
-                for chunk in streams.ahead(streams.decompressed(chunks)):
-                    budget.spend(len(chunk))
-                    file.write(chunk)
+            _decompress(self._fd, plain := work.new_path())
             os.close(self._fd)
             self._fd = os.open(plain, os.O_RDONLY)
             os.unlink(plain)  # It need never reach the disk.
@@ -103,6 +99,21 @@ class _Files:
         return Blob((self._locate(name) or (0, 0))[1], partial(self.chunks, name, digest))
 
 
+def _decompress(fd: int, path: str) -> None:
+    """The headers are read on the way, so that a file past the limit is refused before it is written."""
+    budget, tar = Budget(), streams.ahead(streams.decompressed(streams.read_range(fd, 0, os.fstat(fd).st_size)))
+
+    def saved() -> Iterator[bytes]:
+        for chunk in tar:
+            budget.spend(file.write(chunk))
+            yield chunk
+
+    with open(path, "wb") as file, closing(tar):
+        for entry in Reader(saved()).entries():
+            budget.count_entry()
+            budget.check_room(entry.size, file.fileno())
+
+
 def _clean(name: str) -> str:
     return posixpath.normpath(f"/{name}").lstrip("/")
 
@@ -139,6 +150,8 @@ def _offers(files: _Files) -> list[Offer]:
         notes = entry.annotations or {}
         by_tag.setdefault(notes.get(manifests.FULL_NAME) or notes.get(manifests.REF_NAME, ""), []).append(entry)
     offers: dict[tuple[str, ...], Offer] = {}
+    if list(by_tag) == [""] and not any(entry.platform for entry in by_tag[""]):
+        return [Offer([], partial(_read_oci, files, [entry])) for entry in by_tag[""]]
     for tag, entries in by_tag.items():
         if tag or len(by_tag) == 1:  # Beside tagged images, the rest are signatures and the like.
             offer = Offer([], partial(_read_oci, files, entries))
@@ -169,14 +182,16 @@ def _select(offers: list[Offer], source: Source, several: bool) -> list[Offer]:
     if not offers:
         raise NotFound(f"{source.path} holds no image", FORMS)
     if len(offers) > 1 and not several:
-        raise InvalidRequest(f"{source.path} holds several images", f"Write PATH:TAG. Its tags are: {known}.")
+        remedy = f"Write PATH:TAG, or import them all with `agentcell image import PATH`. Its tags are: {known}."
+        raise InvalidRequest(f"{source.path} holds several images", remedy)
     return offers
 
 
 def import_images(work: Workspace, installer: Installer, source: Source, several: bool) -> dict[str, list[str]]:
     """Return the id of each image, and the names that it gives itself."""
     found: dict[str, list[str]] = {}
-    for offer in _select(_offers(_Files(source.path, work)), source, several):
-        given = [_full_name(tag, source.path) for tag in offer.tags or [""]]
+    offers = _select(_offers(_Files(source.path, work)), source, several)
+    for offer in offers:
+        given = [_full_name(tag, source.path) for tag in offer.tags or [""] * (len(offers) == 1)]
         found.setdefault(installer.install(*offer.read()), []).extend(filter(None, given))
     return found

@@ -1,5 +1,6 @@
 """The limits on an image, and the errors for one that is past them or damaged."""
 
+import errno
 import os
 
 from agentcelld.protocol.caller.keys import parse_size
@@ -10,6 +11,8 @@ MOST_ENTRIES = 4_000_000
 LARGEST_DOCUMENT = 4 * 2**20  # an index, a manifest or a config
 LARGEST_HEADER = 2**20  # the extended headers of one entry in a tar
 SIZE_VARIABLE = "AGENTCELL_IMAGE_MAX_SIZE"
+
+_LARGE_FILE = 2**26
 
 
 class Damaged(InvalidRequest):
@@ -31,6 +34,12 @@ class Budget:
     def check(self, size: int) -> None:
         if size > self._bytes:
             raise Unsupported(f"the image unpacks to more than {self._limit}", f"To allow it, raise {SIZE_VARIABLE}.")
+
+    def check_room(self, size: int, fd: int) -> None:
+        """Refuse a file that is past the limit, or that would only fill the disk that `fd` is on."""
+        self.check(size)
+        if size > _LARGE_FILE and (disk := os.fstatvfs(fd)).f_blocks and size > disk.f_bavail * disk.f_frsize:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def spend(self, size: int) -> None:
         self.check(size)

@@ -162,7 +162,7 @@ class ImageService:
         await self._workers.run(jobs.PackLayer(folder, file), object)
 
     async def unpack_layer(self, file: str, folder: str) -> None:
-        """Make `folder` from an OCI layer, with all its whiteouts. After a failure, the caller removes the folder."""
+        """Make `folder` from an OCI layer, with all its whiteouts."""
         await self._workers.run(jobs.UnpackLayer(file, folder), object)
 
     async def remove(self, references: Sequence[str]) -> Removal:

@@ -51,6 +51,9 @@ def unpack(
         unpacker = _Unpacker(folder, ids, lower, budget, inherit_owners)
         try:
             return unpacker.run(Reader(_counted(tar, budget)))
+        except Exception:
+            remove_tree(folder)
+            raise
         finally:
             unpacker.close()
     finally:
@@ -195,7 +198,7 @@ class _Unpacker:
             self._clear(folder, name)
         at, owner = self._enter(folder), self._ids.on_host(entry.uid, entry.gid)
         if entry.kind == FILE:
-            self._budget.check(entry.size)
+            self._budget.check_room(entry.size, at)
             self._size += entry.size
             fd = os.open(name, _NEW_FILE, entry.mode & 0o777, dir_fd=at)
             try:

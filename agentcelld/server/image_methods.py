@@ -1,5 +1,6 @@
 """The methods `image.*`."""
 
+import os
 from collections.abc import Callable
 
 from msgspec import UNSET
@@ -12,6 +13,7 @@ from agentcelld.protocol import images, jsonrpc, limits
 from agentcelld.protocol.images import ImageProgress
 from agentcelld.protocol.jsonrpc import Call
 from agentcelld.protocol.policy import Caller
+from agentcelld.server.peers import Peer
 
 
 def progress_to(connection: rpc.Connection, call: Call) -> Callable[[ImageProgress], None]:
@@ -24,7 +26,11 @@ def progress_to(connection: rpc.Connection, call: Call) -> Callable[[ImageProgre
     return send
 
 
-async def serve(service: ImageService, connection: rpc.Connection, call: Call, params: images.ImageParams) -> None:
+async def serve(
+    service: ImageService, connection: rpc.Connection, peer: Peer, call: Call, params: images.ImageParams
+) -> None:
+    if isinstance(params, images.ImageImport | images.ImageExport):
+        peer.check_paths([os.path.dirname(params.path)])
     call.reply(await _answer(service, params, progress_to(connection, call) if params.progress else None))
 
 

@@ -121,7 +121,7 @@ class Methods:
                 call.reply(None)
                 self._state.stop()
             case ImageParams():
-                return partial(image_methods.serve, self._state.images, self._connection, call, params)
+                return partial(image_methods.serve, self._state.images, self._connection, self._peer, call, params)
             case methods.Discover():
                 call.reply(describe())
             case _:

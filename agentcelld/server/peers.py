@@ -42,6 +42,10 @@ class Peer:
         """Refuse a policy if one of its paths, or the network, is not the same for the client as for the daemon."""
         if policy.network != "none" and _identity(f"/proc/{self.pid}/ns/net") and not self._shares("ns/net"):
             raise Conflict("the daemon is in another network namespace than this client", _OWN_DAEMON)
+        if not self._same_mounts:
+            self.check_paths(["/usr", *(path for _, path in policy.paths()), *map(os.path.dirname, policy.audit_files)])
+
+    def check_paths(self, paths: list[str]) -> None:
         if self._same_mounts:
             return
         try:
@@ -49,7 +53,7 @@ class Peer:
                 return  # A process that is not dumpable hides its namespaces, but not this.
         except OSError:
             pass
-        for path in ["/usr", *(path for _, path in policy.paths()), *map(os.path.dirname, policy.audit_files)]:
+        for path in paths:
             # An absolute link under /proc/PID/root leads back to the daemon's view, so look both ways.
             theirs = {_identity(f"/proc/{self.pid}/root{form}") for form in (path, os.path.realpath(path))}
             if theirs != {_identity(path)}:
