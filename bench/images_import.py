@@ -1,5 +1,7 @@
 """Importing an image, beside unpacking its layers with tar."""
 
+import gzip
+import hashlib
 import json
 import os
 import statistics
@@ -16,38 +18,48 @@ LAYOUT = BIN.parent / "images/debian"
 ROUNDS = 5
 
 
-def _layers() -> list[Path]:
-    def blob(described: dict[str, str]) -> Path:
-        return LAYOUT / "blobs" / described["digest"].replace(":", "/")
+def _layer() -> Path:
+    return max(LAYOUT.glob("blobs/*/*"), key=os.path.getsize)
 
-    manifest = json.loads(blob(json.loads((LAYOUT / "index.json").read_text())["manifests"][0]).read_text())
-    return list(map(blob, manifest["layers"]))
+
+def _saved(scratch: Path) -> tuple[Path, Path]:
+    """The same image with a plain layer, as `docker save` has it. Returns its folder and that layer."""
+    (folder := scratch / "saved").mkdir()
+    (layer := folder / "layer.tar").write_bytes(tar := gzip.decompress(_layer().read_bytes()))
+    config = {"rootfs": {"diff_ids": [f"sha256:{hashlib.sha256(tar).hexdigest()}"]}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "manifest.json").write_text(json.dumps([{"Config": "config.json", "Layers": [layer.name]}]))
+    return folder, layer
 
 
 def _timed(work: Callable[[], object]) -> float:
-    os.sync()  # An import flushes its file system, and would pay for what tar left unwritten.
     began = time.perf_counter()
     work()
     return (time.perf_counter() - began) * 1000
+
+
+def _compare(name: str, image: Path, layer: Path, tree: Path) -> Iterator[Row | str]:
+    ours, theirs, flushes = [], [], []
+    for _ in range(ROUNDS):
+        tree.mkdir()
+        os.sync()
+        theirs.append(
+            _timed(lambda: subprocess.run(["tar", "-xf", layer, "--exclude=./dev/*", "-C", tree], check=True))
+        )
+        flushes.append(theirs[-1] + _timed(os.sync))
+        ours.append(_timed(lambda: agentcell.images.import_(image, "imported")))
+        agentcell.images.remove("imported")
+        subprocess.run(["rm", "-rf", tree], check=True)
+    yield Row(name, median := statistics.median(ours), "ms", 1.2, ("tar x", statistics.median(theirs)))
+    yield f"    {median / statistics.median(flushes):.2f}x of tar x and sync, since an import flushes its files"
 
 
 def images_import(scratch: Path) -> Iterator[Row | str]:
     if not LAYOUT.is_dir():
         yield "importing an image: run scripts/make-images .venv/images first"
         return
-
-    def untar() -> None:
-        for layer in _layers():
-            subprocess.run(["tar", "-xf", layer, "--exclude=./dev/*", "-C", tree], check=True)
-
-    ours, theirs = [], []
-    for _ in range(ROUNDS):
-        (tree := scratch / "untarred").mkdir()
-        theirs.append(_timed(untar))
-        ours.append(_timed(lambda: agentcell.images.import_(LAYOUT, "imported")))
-        agentcell.images.remove("imported")
-        subprocess.run(["rm", "-rf", tree], check=True)
-    yield Row("importing an image", statistics.median(ours), "ms", 1.2, ("tar x", statistics.median(theirs)))
+    yield from _compare("importing an image, gzip layers", LAYOUT, _layer(), scratch / "untarred")
+    yield from _compare("importing an image, plain layers", *_saved(scratch), scratch / "untarred")
 
 
 if __name__ == "__main__":

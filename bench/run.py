@@ -12,6 +12,7 @@ from explaining import explaining
 from forking import forking
 from gaps import gaps
 from git import git_in_place, path_layer
+from images_import import images_import
 from launching import crowding, launching
 from measure import TOP, Row, private_daemon
 from running import running
@@ -36,6 +37,7 @@ def main() -> None:
         show(supervisor(scratch), forking(), tiers(scratch), gaps(), large_project(scratch), changes(scratch))
         show(deep_and_many(scratch), large_diff(scratch))
         show(git_in_place(scratch), path_layer(scratch), explaining(scratch))
+        show(images_import(scratch))
     from plot import plot  # Loaded earlier, it would slow the baselines that fork this process.
 
     plot(headline, TOP / "build/speed.png")

@@ -127,7 +127,11 @@ def _read_oci(files: _Files, entries: list[Descriptor]) -> tuple[bytes, list[Blo
         return files.document(_blob_name(descriptor), descriptor.digest)
 
     config, layers = manifests.choose(Manifest(manifests=entries), fetch)
-    return fetch(config), [files.blob(_blob_name(layer), layer.digest) for layer in layers]
+    text = fetch(config)
+    diff_ids = manifests.read_config(text).rootfs.diff_ids or ()
+    # A plain layer's digest is its diff id, which is checked as it is unpacked.
+    unchecked = [layer.digest * (diff_ids[at : at + 1] != (layer.digest,)) for at, layer in enumerate(layers)]
+    return text, [files.blob(_blob_name(layer), digest) for layer, digest in zip(layers, unchecked, strict=True)]
 
 
 def _read_saved(files: _Files, saved: _Saved) -> tuple[bytes, list[Blob]]:

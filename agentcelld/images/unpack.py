@@ -146,6 +146,8 @@ class _Unpacker:
             elif isinstance(child := folder.look_up(name), Folder):
                 folder = child
             elif child is None and create:
+                if name.startswith(WHITEOUT_PREFIX):
+                    raise Damaged(f"{shown(path)} leads through a whiteout")
                 self._budget.count_entry()
                 folder = self._add_folder(folder, name, _IMPLIED)
             elif child is None or not (target := child.target):

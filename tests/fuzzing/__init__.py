@@ -3,6 +3,6 @@
 fuzz.py runs each under atheris, and test_parsers.py on seeded mutations.
 """
 
-from fuzzing import files, messages, network, settings
+from fuzzing import files, images, messages, network, settings
 
-__all__ = ["files", "messages", "network", "settings"]
+__all__ = ["files", "images", "messages", "network", "settings"]

@@ -1,5 +1,6 @@
 """Importing, naming, extending, exporting and removing images."""
 
+import gzip
 import json
 import os
 import signal
@@ -108,6 +109,19 @@ def test_a_layout_with_several_tags_and_platforms(images, tmp_path):
         assert f"linux/s390x, not for linux/{ARCHITECTURE}" in images.refusal("resolve", image=f"{tmp_path}:{tag}")
 
 
+def test_untagged_images_are_not_taken_for_one_another(images, tmp_path):
+    source = Layout(tmp_path)
+    entries = [source.image(unique_layer()), source.image(unique_layer())]
+    (tmp_path / "index.json").write_text(json.dumps({"manifests": entries}))
+    assert "several images" in images.refusal("resolve", image=str(tmp_path))
+    assert [one.names for one in agentcell.images.import_(tmp_path)] == [[], []]
+
+
+def test_a_compressed_archive_is_refused_at_an_oversized_header(images, tmp_path):
+    (tmp_path / "bomb").write_bytes(gzip.compress(made.entry("a", size=2**40)[0].tobuf() + bytes(2**20)))
+    assert "more than 64G" in images.refusal("resolve", image=str(tmp_path / "bomb"))
+
+
 @pytest.mark.parametrize("part", ["layer", "config", "manifest"])
 def test_a_changed_blob_is_refused(images, tmp_path, part):
     source = layout(tmp_path, unique_layer())
@@ -117,6 +131,12 @@ def test_a_changed_blob_is_refused(images, tmp_path, part):
     assert "does not match its digest" in images.refusal("resolve", image=str(tmp_path))
     path.write_bytes(data)
     assert "unique" in images.texts(tmp_path)
+
+
+def test_a_changed_plain_layer_is_refused(images, tmp_path):
+    source = layout(tmp_path, layer := tar(file("a", "before")), compress=bytes)
+    source.file_of(digest(layer)).write_bytes(layer.replace(b"before", b"after!"))
+    assert "does not match its digest" in images.refusal("resolve", image=str(tmp_path))
 
 
 def test_a_layer_cannot_pass_for_another(images, tmp_path):

@@ -9,7 +9,8 @@ import tarfile
 
 import pytest
 
-from support import ROOT, host
+import agentcell
+from support import ROOT, eventually, host
 from support import image_files as made
 from support.image_files import IDS, entry, file, folder, hard_link, layout, look_at, symlink, tar, unique_layer
 
@@ -61,6 +62,17 @@ def test_an_image_has_the_files_that_umoci_gives_it(images, tmp_path, layers):
     subprocess.run(["umoci", "raw", "unpack", *rootless, "--image", image, tmp_path / "theirs"], check=True)
     assert comparable(images.files(image)) == comparable(look_at(tmp_path / "theirs"))
     (tmp_path / "theirs/shut").chmod(0o700)
+
+
+def test_a_cell_sees_the_layers_and_holds_its_image(images, tmp_path):
+    image = str(layout(tmp_path, BASE, CHANGES, *[tar(file(f"many/{number}")) for number in range(126)]).path)
+    with agentcell.Cell(image=image) as cell:
+        assert images.resolve(image) in agentcell.images.prune(all=True).held
+        assert [cell.read(path) for path in ("/three", "/bin/through", "/many/0")] == [b"shared", b"1", b""]
+        with pytest.raises(FileNotFoundError):
+            cell.read("/opaque/inner/old")
+    eventually(lambda: not agentcell.images.prune(all=True).held)
+    assert not images.store.listing("layers")
 
 
 def test_folders_and_owners_are_as_the_layers_say(images, tmp_path):
