@@ -68,19 +68,26 @@ class Installer:
 
     def extend(self, parent: str, folder: str | None, config: dict[str, Any], created_by: str) -> str:
         """Store an image that has `config`, and the layers of `parent` with a copy of an upper folder on top."""
+        if not folder:
+            return self.extend_with(parent, None, config, created_by, from_cell=False)
+        # By way of a tar, the layer holds exactly what its digest says, and nothing that only overlayfs wrote.
+        with closing(Layer(folder, self._work.ids)) as upper:
+            return self.extend_with(parent, pack(upper), config, created_by, from_cell=True)
+
+    def extend_with(
+        self, parent: str, tar: Iterable[bytes] | None, config: dict[str, Any], created_by: str, *, from_cell: bool
+    ) -> str:
         self._work.hold(parent)
         inherited = manifests.decode(self._store.config(parent), dict[str, Any], "the image's config")
         diff_ids, now = list(inherited["rootfs"].get("diff_ids") or ()), time.strftime("%FT%TZ", time.gmtime())
-        if folder:
-            # By way of a tar, the layer holds exactly what its digest says, and nothing that only overlayfs wrote.
-            with closing(Layer(folder, self._work.ids)) as upper:
-                draft, diff_id = self._unpack(pack(upper), manifests.chain_ids(diff_ids), self._work.ids.is_single)
+        if tar:
+            draft, diff_id = self._unpack(tar, manifests.chain_ids(diff_ids), from_cell and self._work.ids.is_single)
             diff_ids.append(diff_id)
             self._work.hold(chain_id := manifests.chain_ids(diff_ids)[-1])
             self._publish_layer(draft, chain_id)
-        step = {"created": now, "created_by": created_by} | ({} if folder else {"empty_layer": True})
+        step = {"created": now, "created_by": created_by} | ({} if tar else {"empty_layer": True})
         history = inherited.get("history")
-        history = history if isinstance(history, list) and history else [{}] * (len(diff_ids) - bool(folder))
+        history = history if isinstance(history, list) and history else [{}] * (len(diff_ids) - bool(tar))
         own = {"created": now, "rootfs": {"type": "layers", "diff_ids": diff_ids}, "history": [*history, step]}
         return self._record(msgspec.json.encode(inherited | config | own), is_step=True)
 

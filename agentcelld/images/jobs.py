@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from agentcelld.images.sources import Source
 from agentcelld.kernel.idmap import HostIds
+from agentcelld.protocol.images import ImageStep
+
+INPUT = 3  # the descriptor from which a worker reads a client's files
 
 
 class _Job(Struct, tag=True):
@@ -37,6 +40,12 @@ class AddLayer(_Job):
     created_by: str
 
 
+class AddStep(_Job):
+    step: ImageStep
+    upper: str | None = None  # the folder with its cell's changes
+    generated: tuple[str, ...] = ()  # the files that were made for that cell
+
+
 class Export(_Job):
     image: str
     name: str | None
@@ -61,7 +70,7 @@ class Prune(_Job):
     named_too: bool
 
 
-Job = Prepare | Scratch | Pull | Import | AddLayer | Export | PackLayer | UnpackLayer | Remove | Prune
+Job = Prepare | Scratch | Pull | Import | AddLayer | AddStep | Export | PackLayer | UnpackLayer | Remove | Prune
 
 
 class Order(Struct):

@@ -3,7 +3,8 @@
 import os
 import stat
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from agentcelld.images import streams
 from agentcelld.images.bounds import shown
@@ -16,13 +17,17 @@ END = bytes(2 * tarfile.BLOCKSIZE)
 
 def pack(layer: Layer) -> Iterator[bytes]:
     """Yield the chunks of a plain tar. The same files always give the same bytes."""
+    return in_chunks(chain(_pieces(layer), [END]))
+
+
+def in_chunks(pieces: Iterable[bytes]) -> Iterator[bytes]:
     pending = bytearray()
-    for piece in _pieces(layer):
+    for piece in pieces:
         pending += piece
         if len(pending) >= streams.CHUNK:
             yield bytes(pending)
             pending.clear()
-    yield bytes(pending + END)
+    yield bytes(pending)
 
 
 def _pieces(layer: Layer) -> Iterator[bytes]:

@@ -151,6 +151,10 @@ class ImageService:
         job = jobs.AddLayer(parent.id, folder, config or {}, created_by)
         return self.store.image(await self._workers.run(job, str, variables))
 
+    async def add_step(self, job: jobs.AddStep, source: int | None) -> str:
+        """`source` is a pipe with the files to copy."""
+        return await self._workers.run(job, str, job.step.variables, source=source)
+
     async def export(self, reference: str, file: str, on_notice: OnNotice = None) -> None:
         """Write an OCI archive. The image in it has the same files and settings, but another id."""
         image_id, name = self.find(reference), names.parse(reference)

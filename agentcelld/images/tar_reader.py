@@ -98,6 +98,13 @@ class Reader:
             self._at += written
             self._unread -= written
 
+    def content(self) -> Iterator[bytes]:
+        while self._unread:
+            if not (chunk := self._read(min(self._unread, 2**18))):
+                raise _cut_short()
+            self._unread -= len(chunk)
+            yield chunk
+
     def drain(self) -> None:
         """What follows the tar's end counts towards its digest."""
         while self._refill():

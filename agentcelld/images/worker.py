@@ -8,7 +8,7 @@ from contextlib import closing
 
 import msgspec
 
-from agentcelld.images import archives, jobs, manifests, removal, streams
+from agentcelld.images import archives, jobs, manifests, removal, steps, streams
 from agentcelld.images.export import replacing, write_archive
 from agentcelld.images.install import Installer
 from agentcelld.images.layers import Layer
@@ -82,6 +82,8 @@ def _run(job: jobs.Job, work: Workspace, progress: Progress) -> object:
             return _import(job, work, installer)
         case jobs.AddLayer():
             return installer.extend(job.parent, job.folder, job.config, job.created_by)
+        case jobs.AddStep():
+            return steps.add_step(job, work, installer)
         case jobs.Export():
             with replacing(job.file) as file:
                 write_archive(work, progress, job.image, job.name, file)

@@ -32,12 +32,19 @@ class Workers:
         self._places = trio.Semaphore(_MOST_AT_ONCE)
         self.busy = 0
 
-    async def run(self, job: jobs.Job, kind: type[T], variables: Variables = (), on_notice: OnNotice = None) -> T:
+    async def run(
+        self,
+        job: jobs.Job,
+        kind: type[T],
+        variables: Variables = (),
+        on_notice: OnNotice = None,
+        source: int | None = None,
+    ) -> T:
         async with self._places:
             ours, theirs = socket.socketpair()
             with closing(connection := rpc.Connection(ours, self._nursery)):
                 with theirs:
-                    pid = _spawn(theirs, variables)
+                    pid = _spawn(theirs, variables, source)
                 pidfd, reply = pidfd_open(pid), None
                 self.busy += 1
                 try:
@@ -58,12 +65,13 @@ class Workers:
             await self.run(jobs.Prepare(), object)
 
 
-def _spawn(connection: socket.socket, variables: Variables) -> int:
+def _spawn(connection: socket.socket, variables: Variables, source: int | None) -> int:
     given = dict(variables) or os.environ
     environment = {name: given[name] for name in _PASSED_ON if name in given and "\0" not in given[name]}
     if "LD_LIBRARY_PATH" in os.environ:
         environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
     argv, stdin = python_calling("agentcelld.images.worker"), [(os.POSIX_SPAWN_DUP2, connection.fileno(), 0)]
+    stdin += [] if source is None else [(os.POSIX_SPAWN_DUP2, source, jobs.INPUT)]
     return os.posix_spawn(argv[0], argv, environment, file_actions=stdin, setsid=True)
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from agentcelld.protocol.params import Params
 
@@ -121,6 +121,28 @@ class ImageRemember(ImageParams):
     image: Reference
 
 
+class Copy(Struct, forbid_unknown_fields=True):
+    """The files come from `sources` in `image`, or else as a tar through the first pipe of `fds`."""
+
+    destination: Reference  # It is a folder if it ends with /.
+    image: Reference | None = None
+    sources: tuple[Reference, ...] = ()
+    chown: str = ""
+    chmod: str = ""
+    key: Reference | None = None  # With the digest of the files from `image`, it makes a key of the build cache.
+
+
+class ImageStep(ImageParams):
+    """Make an image with no name from another, with an idle cell's changes or with copied files. Returns its id."""
+
+    parent: Reference
+    config: dict[str, Any] = field(default_factory=dict)  # These keys replace those of the parent's OCI config.
+    created_by: str = ""
+    cell: str | None = None
+    copy: Copy | None = None
+    fds: bool = False
+
+
 IMAGES: dict[str, tuple[type[Params], object]] = {
     "image.pull": (ImagePull, ImageInfo),
     "image.import": (ImageImport, list[ImageInfo]),
@@ -132,5 +154,6 @@ IMAGES: dict[str, tuple[type[Params], object]] = {
     "image.remove": (ImageRemove, Removal),
     "image.prune": (ImagePrune, Removal),
     "image.cached": (ImageCached, str | None),
+    "image.step": (ImageStep, str),
     "image.remember": (ImageRemember, None),
 }

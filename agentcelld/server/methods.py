@@ -24,13 +24,13 @@ from agentcelld.plan.plan import Plan
 from agentcelld.plan.planner import make_plan
 from agentcelld.protocol import jsonrpc, limits, methods
 from agentcelld.protocol.errors import CellLost, Conflict, InvalidRequest, Unsupported
-from agentcelld.protocol.images import ImageParams
+from agentcelld.protocol.images import ImageParams, ImageStep
 from agentcelld.protocol.jsonrpc import Call
 from agentcelld.protocol.messages import Control, Exec, Job, JobKill, JobList, Result, Task
 from agentcelld.protocol.params import Params
 from agentcelld.protocol.policy import Policy
 from agentcelld.protocol.version import VERSION
-from agentcelld.server import explaining, image_methods, lsm_methods
+from agentcelld.server import build_steps, explaining, image_methods, lsm_methods
 from agentcelld.server.discover import describe
 from agentcelld.server.inspection import ask_usage, describe_all, inspect
 from agentcelld.server.large_requests import read_policy
@@ -120,6 +120,8 @@ class Methods:
             case methods.PoolStop():
                 call.reply(None)
                 self._state.stop()
+            case ImageStep():
+                return partial(build_steps.serve, self._state.images, self._leases, call, params)
             case ImageParams():
                 return partial(image_methods.serve, self._state.images, self._connection, self._peer, call, params)
             case methods.Discover():

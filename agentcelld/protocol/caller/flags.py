@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
     Options = dict[str, tuple[str, str, str]]
 
+_SHORT = {"-t": "tag", "-f": "file", "-q": "quiet"}  # as in `docker build`
+
 
 class Arguments:
     def __init__(self) -> None:
@@ -52,6 +54,7 @@ def parse(
 
 def _take_flag(parsed: Arguments, word: str, rest: list[str], options: Options, policy: bool) -> None:
     flag, has_value, value = word.partition("=")
+    flag = flag_of(_SHORT[flag]) if _SHORT.get(flag) in options else flag
     name = flag[2:].replace("-", "_") if flag.startswith("--") else ""
     table = {**KEYS, **options} if policy else options
     form = table.get(name.removeprefix("no_"), ("",))[0]

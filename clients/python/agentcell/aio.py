@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Generator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self, overload
 
@@ -14,6 +14,8 @@ from agentcell._sdk import changes
 from agentcell._sdk.aio_process import Process
 from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, Env, OpenCell, Path, User, prepare, run_fresh
 from agentcell._sdk.changes import ChangesetInfo, Paths, RefMove
+from agentcell._sdk.images import ImageInfo
+from agentcell._sdk.images import Path as ImagePath
 from agentcell._sdk.pipeline import Stages, run_pipeline
 from agentcell._sdk.results import Change, Changes, HeldBack, Job, Outcome, PipelineResult, Result, from_reply
 from agentcelld.protocol.errors import InvalidRequest
@@ -28,6 +30,7 @@ __all__ = [
     "Process",
     "Result",
     "Snapshot",
+    "build_image",
     "changesets",
     "map",
     "run",
@@ -206,6 +209,25 @@ class Snapshot(Changeset):
 
 async def changesets(*, all: bool = False) -> list[ChangesetInfo]:
     return (await changes.listing(wait, all))
+
+
+async def build_image(
+    context: ImagePath,
+    name: str | Sequence[str] = (),
+    *,
+    file: ImagePath | None = None,
+    build_args: Mapping[str, str] | None = None,
+    target: str | None = None,
+    cache: bool = True,
+    timeout: float | None = None,
+    output: Callable[[str], object] | None = None,
+    **policy: object,
+) -> ImageInfo:
+    """As `agentcell.images.build`."""
+    from agentcell._build import builder
+
+    request = builder.Request(context, name, file, build_args or {}, target, cache, timeout, policy)
+    return await builder.build(wait, request, output)
 
 
 class Pipeline(Stages):

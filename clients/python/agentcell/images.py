@@ -3,11 +3,48 @@
 They block. From async code, call them in a thread.
 """
 
+from collections.abc import Callable, Mapping, Sequence
+
+from agentcell._build.errors import BuildFailed
 from agentcell._rpc.waiting import blocking, run_blocking
 from agentcell._sdk import images as _images
 from agentcell._sdk.images import ImageInfo, ImageRemoval, Path
 
-__all__ = ["ImageInfo", "ImageRemoval", "export", "import_", "ls", "prune", "pull", "remove", "tag"]
+__all__ = [
+    "BuildFailed",
+    "ImageInfo",
+    "ImageRemoval",
+    "build",
+    "export",
+    "import_",
+    "ls",
+    "prune",
+    "pull",
+    "remove",
+    "tag",
+]
+
+
+def build(
+    context: Path,
+    name: str | Sequence[str] = (),
+    *,
+    file: Path | None = None,
+    build_args: Mapping[str, str] | None = None,
+    target: str | None = None,
+    cache: bool = True,
+    timeout: float | None = None,
+    output: Callable[[str], object] | None = None,
+    **policy: object,
+) -> ImageInfo:
+    """Build the Dockerfile in the folder `context`, or `file`. Other keywords are the policy of each RUN's cell.
+
+    `timeout` holds for each RUN, and `output` gets the build's log as it comes. A RUN that fails raises BuildFailed.
+    """
+    from agentcell._build import builder
+
+    request = builder.Request(context, name, file, build_args or {}, target, cache, timeout, policy)
+    return run_blocking(builder.build(blocking, request, output))
 
 
 def pull(reference: str) -> ImageInfo:

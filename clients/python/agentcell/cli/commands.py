@@ -195,10 +195,11 @@ COMMANDS = {
     "image": Command(
         "image.main",
         "TASK [IMAGE|PATH...] [options]",
-        "Manage the container images that --image runs. TASK is pull, import, export, ls, tag, rm or prune.",
+        "Manage the container images that --image runs. TASK is pull, import, build, export, ls, tag, rm or prune.",
         """
         agentcell image pull registry.example.com/team/task:1
         agentcell image import ./task.tar task      # an OCI layout or archive, or from `docker save`
+        agentcell image build -t task .             # `agentcell image build --help` has its flags
         agentcell run --image task -- make test
         agentcell image export task ./task.tar
         agentcell image rm task
@@ -333,3 +334,35 @@ COMMANDS = {
         (1, 1),
     ),
 }
+
+# Those with flags of their own, by their two words.
+SUBCOMMANDS = {
+    "image build": Command(
+        "build.build",
+        "DIR [options] [policy]",
+        "Build the Dockerfile in DIR. Each RUN is in a cell with this policy, so by default it has no network.",
+        """
+        agentcell image build -t task .
+        agentcell image build -t task --registries --egress packages.example.com:80 .
+        agentcell image build -t task:test -f ci/Dockerfile --target test --build-arg VERSION=3 .
+        """,
+        {
+            "tag": ("words", "NAME", "-t: name the image"),
+            "file": ("word", "FILE", "-f: the Dockerfile (DIR/Dockerfile)"),
+            "build_arg": ("words", "K[=V]", "give an ARG this value; K alone passes yours"),
+            "target": ("word", "STAGE", "build this stage, and not the last"),
+            "cache": ("switch", "", "reuse steps whose inputs are the same (on; --no-cache)"),
+            "timeout": ("word", "S", "kill a RUN after S seconds"),
+            "quiet": ("switch", "", "-q: print no steps and no output"),
+            **_JSON,
+        },
+        (1, 1),
+        policy=True,
+    ),
+}
+
+
+def find_command(name: str, rest: list[str]) -> tuple[str, Command, list[str]]:
+    """Return a command's whole name, the command and its arguments. `name` is one of COMMANDS."""
+    longer = " ".join([name, *rest[:1]])
+    return (longer, SUBCOMMANDS[longer], rest[1:]) if longer in SUBCOMMANDS else (name, COMMANDS[name], rest)

@@ -9,7 +9,7 @@ import os
 import re
 from importlib.resources import files
 
-from agentcell.cli.commands import COMMANDS, Command
+from agentcell.cli.commands import COMMANDS, Command, find_command
 from agentcell.cli.daemon import call, running_daemon
 from agentcelld.protocol.caller import flags
 from agentcelld.protocol.caller.key_table import CHOICES, KEYS
@@ -25,7 +25,7 @@ _BY_PLACEHOLDER: dict[str, Answer] = {
     "PROGRAM": ("programs", []),
     "SHELL": ("nothing", _SHELLS),
     "VERB": ("nothing", ["ls", "diff", "commit", "undo", "abort"]),
-    "TASK": ("nothing", ["pull", "import", "export", "ls", "tag", "rm", "prune"]),
+    "TASK": ("nothing", ["pull", "import", "build", "export", "ls", "tag", "rm", "prune"]),
     "ACTION": ("nothing", ["ls", "deny", "allow", "reset"]),
     **dict.fromkeys(("PATH", "FILE", "GLOB", "ARCHIVE", "SRC", "DST"), ("files", [])),
 }
@@ -58,7 +58,7 @@ def _answer(before: list[str], current: str) -> Answer:
     name, *rest = before
     if name not in COMMANDS:
         return _NOTHING
-    command = COMMANDS[name]
+    name, command, rest = find_command(name, rest)
     options = {**KEYS, **command.options} if command.policy else command.options
     flag, equals, value = current.partition("=")
     is_joined = flag.startswith("--") and bool(equals)

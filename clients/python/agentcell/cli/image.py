@@ -26,8 +26,10 @@ class _Action(NamedTuple):
 
 def main(parsed: flags.Arguments) -> int:
     name, *words = parsed.words or ["ls"]
+    if name == "build":
+        raise InvalidRequest("`build` has to come before its flags", "Usage: agentcell image build -t NAME DIR")
     if not (action := _ACTIONS.get(name)):
-        raise InvalidRequest(f"unknown action {name!r}", suggest(name, list(_ACTIONS), "--help lists them."))
+        raise InvalidRequest(f"unknown action {name!r}", suggest(name, [*_ACTIONS, "build"], "--help lists them."))
     known = (*action.options, "json")
     if len(words) not in action.words or parsed.options.keys() - known or parsed.policy:
         usage = " ".join([name, *action.usage.split(), *(f"[{flags.flag_of(option)}]" for option in known)])

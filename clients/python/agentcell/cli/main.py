@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from agentcell.cli.commands import COMMANDS
+from agentcell.cli.commands import COMMANDS, find_command
 from agentcell.cli.output import exit_with
 from agentcelld.protocol.caller import flags
 from agentcelld.protocol.errors import InvalidRequest, suggest
@@ -26,7 +26,7 @@ def _fill_closed_stdio() -> None:
 def _dispatch(argv: list[str]) -> int:
     name, *rest = argv or ["--help"]
     if name == "help" and rest:
-        name, rest = rest[0], ["--help"]
+        name, rest = rest[0], [*rest[1:2], "--help"]
     if name in ("-h", "--help", "help"):
         print(_overview())
         return 0
@@ -41,7 +41,7 @@ def _dispatch(argv: list[str]) -> int:
         return complete(rest)
     if name not in COMMANDS:
         raise InvalidRequest(f"unknown command {name!r}", suggest(name, list(COMMANDS), "--help lists them."))
-    command = COMMANDS[name]
+    name, command, rest = find_command(name, rest)
     parsed = flags.parse(rest, command.options, policy=command.policy, most_words=command.words[1])
     if parsed.wants_help:
         usage = f"agentcell {name} {command.usage}"

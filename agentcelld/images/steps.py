@@ -1,0 +1,64 @@
+"""A worker's part in a build: adding one step to an image, and noting it in the cache."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import chain
+
+from agentcelld.images import copying, jobs, streams
+from agentcelld.images.install import Installer, open_layer
+from agentcelld.images.layers import Layer, join
+from agentcelld.images.merged import Merged
+from agentcelld.images.pack import in_chunks, pack
+from agentcelld.images.workspace import Workspace
+from agentcelld.kernel.idmap import HostIds
+
+
+class _Upper(Layer):
+    """What a cell has changed, less its edits to the files that were generated for it."""
+
+    def __init__(self, folder: str, ids: HostIds, generated: Iterable[str]) -> None:
+        super().__init__(folder, ids)
+        self._generated = {os.fsencode(path.lstrip("/")) for path in generated}
+
+    def names(self, path: bytes) -> list[bytes]:
+        return [name for name in super().names(path) if join(path, name) not in self._generated]
+
+
+def add_step(job: jobs.AddStep, work: Workspace, installer: Installer) -> str:
+    """Return the new image's id."""
+    step, copy, store = job.step, job.step.copy, work.store
+    tar: Iterator[bytes] = iter(())
+    key = None
+    with ExitStack() as stack:
+
+        def open_image(image_id: str) -> Merged:
+            work.hold(image_id)
+            layers = (open_layer(store, one, work.ids) for one in reversed(store.record(image_id).layers))
+            return Merged([stack.enter_context(closing(layer)) for layer in layers])
+
+        if job.upper:
+            upper = stack.enter_context(closing(_Upper(job.upper, work.ids, job.generated)))
+            tar = pack(upper) if upper.names(b".") or _has_own_top(upper, open_image(step.parent)) else tar
+        elif copy and copy.image:
+            source = open_image(copy.image)
+            if copy.key:
+                key = f"{copy.key} {copying.digest_of(copying.from_image(source, copy.sources))}"
+                if cached := store.get("cache", key):
+                    return cached[0]
+            tar = copying.Copier(open_image(step.parent), copy).tar(copying.from_image(source, copy.sources))
+        elif copy:
+            files = copying.from_tar(iter(partial(os.read, jobs.INPUT, streams.CHUNK), b""))
+            tar = copying.Copier(open_image(step.parent), copy).tar(files)
+        first = next(tar, None)
+        layer = None if first is None else in_chunks(chain([first], tar))
+        image_id = installer.extend_with(step.parent, layer, step.config, step.created_by, from_cell=bool(job.upper))
+    if key:
+        store.put("cache", key, image_id)
+    return image_id
+
+
+def _has_own_top(upper: Layer, parent: Merged) -> bool:
+    below = parent.find("")
+    return bool(below and below.found.st_mode != os.fstat(upper.fd).st_mode)
