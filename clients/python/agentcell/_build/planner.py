@@ -55,7 +55,7 @@ class Planner:
             return self._chains[number]
         file, stage = self._file, self._file.stages[number]
         with at_line(file.name, stage.start.start_line):
-            _check_platform(self._expand(flags_of(stage.start).get("platform", "")))
+            check_platform(self._expand(flags_of(stage.start).get("platform", "")))
             base, config = await self._base(self._expand(stage.start.args[0]), number)
         inherited = base.arguments if isinstance(base, Chain) else {}
         scope = Scope(config, inherited, file.escape, self._given, self._globals)
@@ -92,9 +92,9 @@ class Planner:
         return await self._chain(wanted)
 
 
-def _check_platform(platform: str) -> None:
+def check_platform(platform: str) -> None:
     system, architecture, variant = [*platform.lower().split("/", 2), "", ""][:3]
     if not architecture and system != "linux":
         system, architecture = "linux", system
     if (system, _ARCHITECTURES.get(architecture, architecture) or _OURS) != ("linux", _OURS) or variant not in ("", "v1", "v8"):
-        raise Unsupported(f"FROM --platform={platform} is not supported", f"This machine runs linux/{_OURS}.")
+        raise Unsupported(f"the platform {platform} is not supported", f"This machine runs linux/{_OURS}.")
