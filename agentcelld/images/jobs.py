@@ -44,6 +44,7 @@ class AddStep(_Job):
     step: ImageStep
     upper: str | None = None  # the folder with its cell's changes
     generated: tuple[str, ...] = ()  # the files that were made for that cell
+    folders: tuple[str, ...] = ()  # those that hold them, and its mount points
 
 
 class Export(_Job):

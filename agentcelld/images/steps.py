@@ -1,7 +1,8 @@
 """A worker's part in a build: adding one step to an image, and noting it in the cache."""
 
 import os
-from collections.abc import Iterable, Iterator
+import stat
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import chain
@@ -16,14 +17,21 @@ from agentcelld.kernel.idmap import HostIds
 
 
 class _Upper(Layer):
-    """What a cell has changed, less its edits to the files that were generated for it."""
+    """What a cell has changed, less its edits to the files that were generated for it, and the folders for those."""
 
-    def __init__(self, folder: str, ids: HostIds, generated: Iterable[str]) -> None:
-        super().__init__(folder, ids)
-        self._generated = {os.fsencode(path.lstrip("/")) for path in generated}
+    def __init__(self, job: jobs.AddStep, ids: HostIds, parent: Merged) -> None:
+        assert job.upper
+        super().__init__(job.upper, ids)
+        self._generated = {os.fsencode(path[1:]) for path in job.generated}
+        self._folders = {os.fsencode(path[1:]) for path in job.folders if not parent.kind(path[1:])}
 
     def names(self, path: bytes) -> list[bytes]:
-        return [name for name in super().names(path) if join(path, name) not in self._generated]
+        return [name for name in super().names(path) if not self._is_generated(join(path, name))]
+
+    def _is_generated(self, path: bytes) -> bool:
+        if path in self._folders and (found := self.stat(path)) and stat.S_ISDIR(found.st_mode):
+            return not self.names(path)
+        return path in self._generated
 
 
 def add_step(job: jobs.AddStep, work: Workspace, installer: Installer) -> str:
@@ -39,8 +47,8 @@ def add_step(job: jobs.AddStep, work: Workspace, installer: Installer) -> str:
             return Merged([stack.enter_context(closing(layer)) for layer in layers])
 
         if job.upper:
-            upper = stack.enter_context(closing(_Upper(job.upper, work.ids, job.generated)))
-            tar = pack(upper) if upper.names(b".") or _has_own_top(upper, open_image(step.parent)) else tar
+            upper = stack.enter_context(closing(_Upper(job, work.ids, parent := open_image(step.parent))))
+            tar = pack(upper) if upper.names(b".") or _has_own_top(upper, parent) else tar
         elif copy and copy.image:
             source = open_image(copy.image)
             if copy.key:

@@ -10,7 +10,7 @@ from agentcelld.changes.storage.store import ROOT_LAYER
 from agentcelld.images.jobs import AddStep
 from agentcelld.images.service import ImageService
 from agentcelld.lease import Lease, LeaseManager
-from agentcelld.plan.spec import File, Link
+from agentcelld.plan.spec import File, Folder, Link
 from agentcelld.protocol.errors import CellLost, InvalidRequest
 from agentcelld.protocol.images import ImageStep
 from agentcelld.protocol.jsonrpc import Call
@@ -40,8 +40,9 @@ async def _add_changes(service: ImageService, leases: LeaseManager, lease: Lease
     while await lease.cell.call("job.list", {}, list[Job]):
         await lease.kill_commands()
     generated = tuple(one.dst for one in lease.plan.spec.root if isinstance(one, File | Link))
+    folders = tuple(one.dst for one in lease.plan.spec.root if isinstance(one, Folder))
     upper = f"{leases.workers.store}/{lease.changeset.id}/{ROOT_LAYER}/upper"
-    image_id = await service.add_step(AddStep(step, upper, generated), None)
+    image_id = await service.add_step(AddStep(step, upper, generated, folders), None)
     if lease.cell.gone.is_set():  # Its files may have been removed while they were read.
         raise CellLost("the cell ended before its changes were stored", "Build again.")
     return image_id

@@ -32,6 +32,7 @@ from agentcelld.protocol.errors import CellLost, InvalidRequest, NotFound, Unsup
 
 _log = logging.getLogger("agentcell")
 _ID_PATIENCE = 60
+_ROOT = ("root", "0")
 _IN_THE_BACKGROUND = ["sh", "-c", '"$@" </dev/null >/dev/null 2>&1 &', "sh"]
 
 
@@ -134,7 +135,7 @@ class AgentCellEnvironment(SandboxEnvironment):
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
         with inspects_errors(), _known_user():
-            user = await self._user_to_become(user)
+            user = await self._user_of_files(user)
             try:
                 await self._cell.write(os.path.join(self._working_dir, file), contents, user=user)
             except PermissionError as error:
@@ -149,7 +150,7 @@ class AgentCellEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
         with inspects_errors(), _known_user():
-            user = await self._user_to_become(user)
+            user = await self._user_of_files(user)
             try:
                 path, most = os.path.join(self._working_dir, file), SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
                 data = await self._cell.read(path, max_size=most, user=user)
@@ -173,6 +174,13 @@ class AgentCellEnvironment(SandboxEnvironment):
     def default_polling_interval(self) -> float:
         return 0.2
 
+    async def _user_of_files(self, user: str | None) -> str | None:
+        """Inspect promises that a file's mode holds against the user that is named."""
+        if "fakeroot" in self._cell.layers and user and user not in _ROOT:
+            message = f"cells here have a single id, so no file can be opened with only the rights of {user!r}"
+            raise SandboxUserUnsupportedError(f"{message}. Leave out `user`, or see `agentcell doctor`.")
+        return await self._user_to_become(user)
+
     async def _user_to_become(self, user: str | None) -> str | None:
         """A cell with no image has one user, which depends on the tier and the host, and so the cell is asked.
 
@@ -180,7 +188,7 @@ class AgentCellEnvironment(SandboxEnvironment):
         """
         if not user:
             return None
-        if "fakeroot" in self._cell.layers and user not in ("root", "0"):
+        if "fakeroot" in self._cell.layers and user not in _ROOT:
             _warn_of_single_id()
         if {"users", "fakeroot"}.intersection(self._cell.layers):
             return user
