@@ -58,7 +58,7 @@ class AgentCellEnvironment(SandboxEnvironment):
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
         if not depends_on_sample(config) and (sandbox := sandbox_of(config, {})).dockerfile:
-            await images.built(sandbox.dockerfile, sandbox.build)
+            await images.built(sandbox.dockerfile, sandbox.build, again=True)
 
     @classmethod
     async def sample_init(

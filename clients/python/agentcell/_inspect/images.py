@@ -30,12 +30,11 @@ _builds: dict[str, _Build] = {}
 
 
 def forget_builds() -> None:
-    """The files may change before the next eval."""
-    for key in [key for key, build in _builds.items() if build.image]:
-        del _builds[key]
+    """The files may change before the next eval, which may have another event loop."""
+    _builds.clear()
 
 
-async def built(dockerfile: str, options: dict[str, Any]) -> str:
+async def built(dockerfile: str, options: dict[str, Any], *, again: bool = False) -> str:
     """Return the id of its image. That gets a name too, so that pruning spares it while the eval runs."""
     dockerfile, options = os.path.abspath(dockerfile), dict(options)
     if profile := os.environ.get(PROFILE_VARIABLE):
@@ -43,7 +42,7 @@ async def built(dockerfile: str, options: dict[str, Any]) -> str:
     key = hashlib.sha256(json.dumps([dockerfile, options], sort_keys=True, default=str).encode()).hexdigest()
     build = _builds.setdefault(key, _Build())
     async with build.turn:
-        if not build.image:
+        if again or not build.image:
             context = options.pop("context", os.path.dirname(dockerfile))
             try:
                 image = await aio.build_image(context, f"inspect:{key[:12]}", file=dockerfile, output=_note, **options)
