@@ -5,7 +5,10 @@ import sys
 
 import pytest
 
+import agentcell
 from support import TOP, cli
+from support.builds import DEBIAN
+from support.image_files import own_store
 
 
 def output(*command, **options):
@@ -24,6 +27,14 @@ def output(*command, **options):
 )
 def test_python_examples(name, words):
     assert words in output(sys.executable, TOP / f"examples/{name}.py")
+
+
+@pytest.mark.needs(str(DEBIAN))
+def test_the_repair_task():
+    with own_store():
+        lines = output(sys.executable, TOP / "examples/repair.py", DEBIAN).splitlines()
+        assert [line.partition(": ")[2] for line in lines] == ["passed"] * 2 + ["failed"] * 5 + ["timed out"]
+        assert not agentcell.changesets()
 
 
 @pytest.mark.needs("node")
