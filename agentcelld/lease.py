@@ -210,6 +210,7 @@ class LeaseManager(LeaseRegistry[Lease]):
     ) -> None:
         super().__init__(capacity)
         self.images = images
+        images.before_removal.append(pool.release_images)
         self.workers = Workers(places.changes_folder(), factory.ids, nursery)
         self.bus = bus
         self._pool = pool
@@ -313,7 +314,7 @@ class LeaseManager(LeaseRegistry[Lease]):
 
     async def resolve(self, policy: Policy, on_progress: OnNotice = None) -> Policy:
         """Return the policy with what its `base` and its `image` stand for, which a plan needs."""
-        if policy.base:
+        if policy.base is not None:
             from agentcelld.changes.bases import with_base
 
             policy = await with_base(policy, self.workers)

@@ -92,6 +92,7 @@ class Pool:
         self._store = places.changes_folder()
         self._own_key = _key(own, host)
         self._by_plan: dict[object, _WarmCells] = {}  # the least lately used first
+        self._layers: dict[WarmLayers, _WarmCells] = {}
         self._mount_changes = select.poll()
         if own.base is None and not own.has_writable_root:
             self._find_warm(own, host)
@@ -166,6 +167,16 @@ class Pool:
             await cell.gone.wait()
         return bool(cells)
 
+    async def release_images(self) -> None:
+        """End the warm cells with a writable root, so that they keep no image from being removed."""
+        dropped = [warm for warm in self._by_plan.values() if warm.plan.spec.users]
+        for warm in dropped:
+            self._drop(warm)
+        while any(warm.building for warm in dropped):  # noqa: ASYNC110
+            await trio.sleep(0.005)
+        for layers in [one for one, warm in self._layers.items() if warm.plan.spec.users and not warm.target]:
+            layers.release()
+
     def restock(self) -> None:
         for warm in self._by_plan.values():
             self._refill(warm, warm.target)
@@ -213,6 +224,8 @@ class Pool:
         try:
             try:
                 layers = await trio.to_thread.run_sync(warm.make_layers) if warm.make_layers else None
+                if layers:
+                    self._layers[layers] = warm
                 cell = await self._build(EncodedPlan(layers.plan) if layers else warm.encoded)
             except Error as error:
                 return warm.offer(error)
@@ -227,6 +240,7 @@ class Pool:
             if layers:
                 with trio.CancelScope(shield=True):
                     await trio.to_thread.run_sync(layers.remove)
+                del self._layers[layers]
         if cell in warm.ready:
             warm.ready.remove(cell)
         self._drop_oldest()

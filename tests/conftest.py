@@ -5,7 +5,9 @@ from pathlib import Path
 import pytest
 
 import agentcell
-from agentcelld.common.removal import remove_tree
+from agentcelld.changes.removal import sweep_at_exit
+from agentcelld.kernel import subids
+from agentcelld.plan import shortage
 from agentcelld.protocol.caller import places
 from agentcelld.protocol.caller.keys import CALLER_VARIABLES
 from support import BIN, OLD_DOCKER, ROOT, Daemon, host
@@ -58,7 +60,8 @@ def daemon():
             yield shared
         finally:
             shared.stop()
-            remove_tree(str(place))  # Changesets hold folders that a cell closed.
+            shortage.discard(str(place))  # Changesets hold folders that a cell closed, or gave to another user.
+            sweep_at_exit(subids.find())
 
 
 @pytest.fixture(scope="session")

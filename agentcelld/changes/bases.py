@@ -102,7 +102,7 @@ def check_fate(policy: Policy) -> None:
 def root_of(policy: Policy, ids: HostIds) -> Root | None:
     if not policy.root:
         return None
-    return Root(None, os.path.realpath(policy.rootfs), ids) if policy.rootfs else Root(policy.root.image.id, None, ids)
+    return Root(None, os.path.realpath(policy.rootfs), ids) if policy.rootfs else Root.of_image(policy.root.image, ids)
 
 
 def check_base(base: Changeset, overlays: list[Grant], root: Root | None) -> None:

@@ -10,9 +10,10 @@ import fcntl
 import os
 import stat
 import threading
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 
+import trio
 from msgspec.structs import replace
 
 from agentcelld.changes.storage.store import ROOT_LAYER, unpin
@@ -79,6 +80,7 @@ class WarmLayers:
         os.makedirs(os.path.dirname(store), 0o700, exist_ok=True)
         os.makedirs(_beside(store), 0o700, exist_ok=True)
         self._path, self._lock = f"{_beside(store)}/{os.urandom(8).hex()}", -1
+        self._is_released = False
         self._turn = threading.Lock()  # The cell may die while its layers are being moved.
         below = dict(policy.basis.uppers if policy.basis else ())
         self._uppers = {
@@ -101,11 +103,18 @@ class WarmLayers:
     def move_to(self, path: str) -> int | None:
         """Returns the descriptor that holds the lock, or None if the layers are no longer whole or cannot go there."""
         with self._turn, suppress(OSError):
-            if all(os.path.isdir(f"{upper}/../work") for upper, *_ in self._uppers.values()):
+            if not self._is_released and all(os.path.isdir(f"{upper}/../work") for upper, *_ in self._uppers.values()):
                 os.rename(self._path, path)
                 lock, self._lock = self._lock, -1
                 return lock
         return None
+
+    def release(self) -> None:
+        """Let go of the image now. Unless they have been moved, they are of no further use."""
+        self._is_released = True
+        if self._turn.acquire(blocking=False):  # If not, they are being moved or removed.
+            unpin(self._path)
+            self._turn.release()
 
     def remove(self) -> None:
         """Unless they have been moved."""
@@ -115,6 +124,20 @@ class WarmLayers:
             shortage.discard(self._path)
             if self._lock >= 0:
                 os.close(self._lock)
+
+
+@asynccontextmanager
+async def temporary_folder(store: str) -> AsyncIterator[str]:
+    """It lies among the warm layers, and is locked as they are, so it too is removed after a crash."""
+    os.makedirs(os.path.dirname(store), 0o700, exist_ok=True)
+    os.makedirs(path := f"{_beside(store)}/{os.urandom(8).hex()}", 0o700)
+    fcntl.flock(lock := os.open(path, os.O_RDONLY), fcntl.LOCK_EX)
+    try:
+        yield os.path.realpath(path)
+    finally:
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(shortage.discard, path)
+        os.close(lock)
 
 
 def remove_stale(store: str) -> None:

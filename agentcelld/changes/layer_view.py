@@ -42,8 +42,29 @@ class LayerView:
     def __exit__(self, *_: object) -> None:
         self._close()
 
+    @cached_property
+    def has_cell_paths(self) -> bool:
+        """Whether only the project's paths are relative, since the changeset is of several unrelated places."""
+        header = self.changeset.header
+        return bool(header.root or (header.overlay and header.folders[1:]))
+
+    def host_path(self, label: str) -> str:
+        """The inverse of `label`."""
+        if keys := self.keys_in_cell(label) if label.startswith("/") else []:
+            return self.absolute_path(keys[0])
+        return os.path.normpath(os.path.join(self.hosts[0].top if self.hosts else "/", label))
+
+    def keys_in_cell(self, path: str) -> list[Key]:
+        """For a path of the cell's: its key in the innermost folder that has it, and then the folders below it."""
+        path, tops = os.path.normpath(path), [folder.dst for folder in self.changeset.header.folders]
+        holders = sorted((len(top), folder) for folder, top in enumerate(tops) if within(path, top))
+        keys = [(folder, path[length:].lstrip("/")) for length, folder in holders[-1:]]
+        return keys + [(folder, "") for folder, top in enumerate(tops) if top != path and within(top, path)]
+
     def label(self, folder: int, path: str) -> str:
-        """A path as the user sees it: relative to the first folder, which is the project if there is one."""
+        """A path as the user sees it: relative to the first folder, or else absolute, as the cell has it."""
+        if self.has_cell_paths and (folder or not self.changeset.header.project):
+            return f"{self.changeset.header.folders[folder].dst}/{path}".rstrip("/")
         return os.path.relpath(f"{self.hosts[folder].top}/{path}", self.hosts[0].top) if folder else path or "."
 
     @cached_property

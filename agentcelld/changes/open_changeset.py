@@ -145,6 +145,7 @@ class OpenChangeset:
                 started=time.time(),
                 since_ns=base.header.since_ns if base and bases else time.time_ns(),
                 init=(pid, process_start_time(pid) or 0) if pid else None,
+                imported_since_ns=base.header.imported_since_ns if base else None,
                 root=root,
                 policy=stored_policy.of_kept(policy, inherited or {}) if passes_on else None,
             )

@@ -3,18 +3,21 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain, islice
 from typing import Literal
 
 from agentcelld.changes.commit.committer import CommitResult, Committer
+from agentcelld.changes.exporting import export
 from agentcelld.changes.fs.keys import parent_of
+from agentcelld.changes.importing import import_changeset, unpack_image
 from agentcelld.changes.layers.copies import make_copies
 from agentcelld.changes.layers.finalize import finalize
 from agentcelld.changes.layers.scan import scan
 from agentcelld.changes.layers.swapped import make_swapped_copy
 from agentcelld.changes.review.diff import Notify, send_diff
 from agentcelld.changes.review.entries import Review
+from agentcelld.changes.review.root import RootReview
 from agentcelld.changes.snapshots import take_snapshot
 from agentcelld.changes.storage.host_folders import follow_renames
 from agentcelld.changes.storage.journal import Journal, is_interrupted
@@ -60,6 +63,16 @@ class Operations:
     def snapshot(self, params: wire.TakeSnapshot) -> wire.Snapshot:
         return take_snapshot(self._store, params, self.fds.pop())
 
+    def export(self, params: wire.Export) -> None:
+        with self._locked(params.id) as changeset:
+            export(changeset, params.work, self.fds.pop())
+
+    def unpack_image(self, params: wire.Import) -> str | None:
+        return unpack_image(params, self.fds.pop())
+
+    def import_file(self, params: wire.Import) -> wire.Snapshot:
+        return import_changeset(self._store, params, self._ids, self.fds.pop())
+
     def swap(self, params: wire.Swap) -> None:
         make_swapped_copy(params.layer, self._ids, params.owner)
 
@@ -82,9 +95,11 @@ class Operations:
         changeset = self._store.find(params.id)
         if params.then == "dry-run":
             follow_renames(changeset)
-            with ChangesetView(changeset, scan(changeset)) as view:
+            with ChangesetView(changeset, scan(changeset)) as view, ExitStack() as stack:
                 review = Review(view, view.choose([], None))
                 entries = [entry for entry, _ in review.entries()]
+                if changeset.header.root:
+                    entries += [entry for entry, _ in RootReview(changeset, stack).entries()]
                 notes = tuple(islice(chain(ref_lines(*review.refs), review.beside_the_files()), MOST_LISTED))
             shown = sorted(entries, key=lambda entry: entry.group is not None)[:MOST_LISTED]
             return Outcome(
@@ -129,8 +144,16 @@ class Operations:
                 pass
             changeset.reload()
         follow_renames(changeset, _cwd(params))
-        with ChangesetView(changeset, None if changeset.has_manifest else scan(changeset)) as view:
-            return send_diff(view, _choose(view, params, for_review=True), params, self._notify)
+        with (
+            ChangesetView(changeset, None if changeset.has_manifest else scan(changeset)) as view,
+            ExitStack() as stack,
+        ):
+            paths, root = _paths(params), None
+            if changeset.header.root and params.files:
+                absolute = [path for path in paths if path.startswith("/") or not changeset.header.project]
+                root = RootReview(changeset, stack, absolute, params.all) if absolute or not paths else None
+            chosen = view.choose(paths, _cwd(params), for_review=True, optional=root.matched if root else ())
+            return send_diff(view, chosen, root, params, self._notify)
 
     def commit(self, params: wire.ChangesCommit) -> Outcome:
         if not (changeset := self._store.find(params.id)).header.folders:
@@ -145,7 +168,7 @@ class Operations:
                     raise Conflict(f"a commit of {view.changeset.id} was cut short", remedy)
                 done = committer.resume(params.force)
             else:
-                chosen, held = view.split_held(_choose(view, params), params.include_protected)
+                chosen, held = view.split_held(view.choose(_paths(params), _cwd(params)), params.include_protected)
                 if view.changeset.state is State.UNCHANGED_SCANNED:
                     if not view.changes:
                         return Outcome(id=view.changeset.id, state="unchanged")
@@ -272,8 +295,8 @@ def _cwd(params: wire.OnPaths | wire.ChangesList) -> str | None:
     return os.fsdecode(as_bytes(params.cwd)) if params.cwd else None
 
 
-def _choose(view: ChangesetView, params: wire.OnPaths, for_review: bool = False) -> list[Change]:
-    return view.choose([os.fsdecode(as_bytes(path)) for path in params.paths], _cwd(params), for_review)
+def _paths(params: wire.OnPaths) -> list[str]:
+    return [os.fsdecode(as_bytes(path)) for path in params.paths]
 
 
 def _sendable(text: str) -> str:

@@ -18,7 +18,7 @@ import msgspec
 
 from agentcelld.changes.fs.copying import copy_tree, same_owner
 from agentcelld.changes.fs.walk import measure
-from agentcelld.changes.layers.finalize import finalize
+from agentcelld.changes.layers.finalize import Amend, finalize
 from agentcelld.changes.layers.swapped import swapping
 from agentcelld.changes.storage.states import State
 from agentcelld.changes.storage.store import Changeset, Header, Store
@@ -53,13 +53,13 @@ def drafting(store: Store, header: Header) -> Iterator[Changeset]:
         os.close(hold)
 
 
-def keep(changeset: Changeset) -> Snapshot:
+def keep(changeset: Changeset, amend: Amend = list) -> Snapshot:
     header = changeset.header
     header.scratch_files, header.scratch_size = map(sum, zip((0, 0), *map(measure, scratch_of(changeset)), strict=True))
     changeset.save_network()
     files.syncfs(changeset.path)
     header.keep = True
-    finalize(changeset, for_commit=False)
+    finalize(changeset, for_commit=False, amend=amend)
     return Snapshot(changeset.id, header.files, header.size)
 
 

@@ -5,13 +5,15 @@ nothing, and what it has itself inherited and left as it was. Any other stores n
 and of `caller` only the paths of files that have to stay hidden or read-only are stored.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from agentcelld.protocol.caller.inheritance import NETWORK_KEYS, still_holding
-from agentcelld.protocol.policy import Policy
+from agentcelld.protocol.messages import check_environment
+from agentcelld.protocol.policy import Caller, Policy, as_mount, check_path, check_policy
 
 Stored = dict[str, Any]
 
@@ -71,6 +73,31 @@ def of_kept(policy: Policy, inherited: Stored) -> Stored:
     if any(own.get(key) != inherited.get(key) for key in NETWORK_KEYS):
         same -= {*NETWORK_KEYS, "require"}
     return {key: value for key, value in own.items() if key in GRANTING_NOTHING or key in same}
+
+
+def of_imported(given: Stored, keeps_grants: bool, mapped: Callable[[str], str]) -> tuple[Stored, list[str]]:
+    """Check a policy from a file, and move its paths. Returns it, and the keys that are left out."""
+    allowed = {*Policy.__struct_fields__, "registries"} - set(_NEVER) if keeps_grants else set(GRANTING_NOTHING)
+    allowed |= {"caller", "toolchains"} if given.get("toolchains") is False else {"caller"}
+    stored = {key: value for key, value in given.items() if key in allowed}
+    if "caller" in stored:
+        caller = msgspec.convert(stored["caller"], Caller)
+        stored["caller"] = {key: list(map(mapped, getattr(caller, key))) for key in _PROTECTED_FILES}
+        for path in (path for paths in stored["caller"].values() for path in paths):
+            check_path("caller", path)
+    msgspec.convert(stored.get("registries", False), bool)
+    policy = msgspec.convert({key: value for key, value in stored.items() if key != "registries"}, Policy)
+    check_environment(policy.env)
+    check_policy(policy)
+    for key in stored.keys() & {"workspace", "project", "rootfs", "audit_file"}:
+        stored[key] = stored[key] and mapped(stored[key])
+    for key in stored.keys() & {"ro", "rw", "dir", "device", "socket"}:
+        stored[key] = list(map(mapped, stored[key]))
+    for key in stored.keys() & {"bind", "bind_ro"}:
+        stored[key] = [{"src": mapped(one.src), "dst": one.dst} for one in map(as_mount, getattr(policy, key))]
+    if "hide" in stored:  # An absolute one may be the cell's path or the host's.
+        stored["hide"] = list(dict.fromkeys([*policy.hide, *map(mapped, policy.hide)]))
+    return stored, sorted(key[:64] for key in given.keys() - stored.keys())[:64]
 
 
 def inherit(policy: Policy, stored: Stored) -> Policy:

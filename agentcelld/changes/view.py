@@ -1,7 +1,7 @@
 """A changeset, open beside the host's folders: which of its changes are pending, chosen, held back or in conflict."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cache, cached_property
 
 from agentcelld.changes.fs.keys import Key, above, at_or_under
@@ -19,7 +19,7 @@ from agentcelld.changes.storage.states import (
 )
 from agentcelld.changes.storage.store import Changeset
 from agentcelld.common.paths import within
-from agentcelld.protocol.errors import NotFound, printable
+from agentcelld.protocol.errors import Conflict, NotFound, printable
 
 
 class ChangesetView(LayerView):
@@ -28,6 +28,7 @@ class ChangesetView(LayerView):
     def __init__(self, changeset: Changeset, changes: list[Change] | None = None) -> None:
         super().__init__(changeset, changes)
         self._was_committed = changeset.state is State.COMMITTED
+        self._real_path = cache(os.path.realpath)
         protections = Protections(self)
         self.staged = StagedProtection(self, protections)
         self._held_back = HeldBack(self, protections, self.staged)
@@ -42,10 +43,13 @@ class ChangesetView(LayerView):
             changes = [*(change for change in changes if change[:2] not in extra), *extra.values()]
         return [change for change in changes if change[:2] not in done] if done else changes
 
-    def choose(self, paths: list[str], cwd: str | None, for_review: bool = False) -> list[Change]:
+    def choose(
+        self, paths: list[str], cwd: str | None, for_review: bool = False, optional: Container[str] = ()
+    ) -> list[Change]:
         """The pending changes at or under these paths, and what has to be committed with them.
 
-        A review also has the host's paths that they would destroy, each as a change that is in conflict.
+        A review also has the host's paths that they would destroy, each as a change that is in conflict. A path
+        that has no change is an error, unless it is `optional`.
         """
         pending = self._held_back.mark(self.pending())
         if for_review and (lost := self.implied_changes(pending)):
@@ -54,13 +58,10 @@ class ChangesetView(LayerView):
             return pending
         keys = {change[:2] for change in pending}
         known, tops = keys | above(keys) | {(folder, "") for folder, _ in keys}, set()
-        here = cwd if cwd and any(within(cwd, host.top) for host in self.hosts) else self.hosts[0].top
-        real = cache(os.path.realpath)
         for path in paths:
-            whole = os.path.normpath(os.path.join(here, path))
-            forms = {whole, os.path.join(real(os.path.dirname(whole)), os.path.basename(whole))}
-            if not (found := known.intersection(key for form in forms for key in self._keys_at(form))):
+            if not (found := known.intersection(self.keys_named(path, cwd, known))) and path not in optional:
                 remedy = f"`agentcell changes diff {self.changeset.id} --stat` lists them."
+                whole = path if self.has_cell_paths else os.path.normpath(os.path.join(self.start_of(cwd) or "/", path))
                 raise NotFound(f"the changeset has no change at {printable(whole)}", remedy)
             tops |= found
         chosen = set(filter(at_or_under(tops), keys))
@@ -69,6 +70,29 @@ class ChangesetView(LayerView):
                 chosen.update(change[:2] for change in group)
         made = above(change[:2] for change in pending if change.after and change[:2] in chosen)
         return [one for one in pending if one[:2] in chosen or (one[:2] in made and kind_of(one.before) != "folder")]
+
+    def start_of(self, cwd: str | None) -> str | None:
+        """Where relative paths start. With several overlays and no project, none of them comes first."""
+        if cwd and any(within(cwd, host.top) for host in self.hosts):
+            return cwd
+        return self.hosts[0].top if self.hosts and (self.changeset.header.project or not self.hosts[1:]) else None
+
+    def keys_named(self, path: str, cwd: str | None, known: Container[Key] = ()) -> list[Key]:
+        """What a path that the user gave stands for. It may be the host's or the cell's, and is first read as `label`
+        would have meant it.
+        """
+        if (start := "/" if path.startswith("/") else self.start_of(cwd)) is None:
+            found = [(number, os.path.normpath(path)) for number in range(len(self.hosts))]
+            found = [key for key in found if key in known]
+            if found[1:]:
+                names = " and ".join(printable(self.label(*key)) for key in found[:4])
+                raise Conflict(f"{printable(path)} could mean {names}", "Give the whole path.")
+            return found or self.keys_in_cell(f"/{path}")
+        whole = os.path.normpath(os.path.join(start, path))
+        forms = {whole, os.path.join(self._real_path(os.path.dirname(whole)), os.path.basename(whole))}
+        on_host = [key for form in forms for key in self._keys_at(form)]
+        in_cell = self.keys_in_cell(path) if path.startswith("/") else []
+        return (in_cell or on_host) if self.has_cell_paths else (on_host or in_cell)
 
     def _keys_at(self, place: str) -> Iterator[Key]:
         for folder, host in enumerate(self.hosts):

@@ -37,6 +37,9 @@ METHODS: dict[str, tuple[type[object], Callable[[Operations, Any], object]]] = {
     "finalize": (wire.OnChangeset, Operations.finalize),
     "sweep": (wire.Sweep, Operations.sweep),
     "snapshot": (wire.TakeSnapshot, Operations.snapshot),
+    "export": (wire.Export, Operations.export),
+    "import.image": (wire.Import, Operations.unpack_image),
+    "import": (wire.Import, Operations.import_file),
     "swap": (wire.Swap, Operations.swap),
 }
 

@@ -2,8 +2,9 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from agentcelld.protocol.images import Image
 from agentcelld.protocol.params import Params, Word
 
 MOST_LISTED = 1000
@@ -11,7 +12,7 @@ RUN_TO_THEIR_END = ("changes.commit", "changes.undo", "changes.abort", "finish")
 
 
 class Entry(Struct, kw_only=True):
-    """One changed path, from the project."""
+    """One changed path. It is relative to the project, or is the cell's absolute path where that would not do."""
 
     path: str
     status: str  # added, modified or deleted
@@ -130,6 +131,37 @@ class ChangesAbort(OnChangeset):
     force: bool = False
 
 
+class ChangesExport(OnChangeset):
+    """Write a snapshot or a kept changeset, with its bases and its image, to one file."""
+
+    path: str
+
+
+class ChangesImport(Params):
+    """Make a changeset from such a file. With `keep_policy`, also the keys that grant something are taken."""
+
+    path: str
+    folders: dict[str, str] = field(default_factory=dict)  # the place here of each of the other machine's
+    keep_policy: bool = False
+    env: tuple[tuple[str, str], ...] = ()  # as in a policy's `caller`
+
+
+class Export(OnChangeset):
+    """From the daemon to a worker, with the file. `work` is a folder for temporary files."""
+
+    work: str
+
+
+class Import(Params):
+    """From the daemon to a worker, with the file."""
+
+    work: str
+    folders: dict[str, str]
+    keep_policy: bool
+    variables: dict[str, str]
+    image: Image | None = None
+
+
 class Finish(OnChangeset):
     """From the daemon to a worker: the cell has ended."""
 
@@ -170,4 +202,6 @@ CHANGES: dict[str, tuple[type[Params], object]] = {
     "changes.commit": (ChangesCommit, Outcome),
     "changes.undo": (ChangesUndo, Outcome),
     "changes.abort": (ChangesAbort, None),
+    "changes.export": (ChangesExport, None),
+    "changes.import": (ChangesImport, Snapshot),
 }

@@ -374,7 +374,7 @@ def parse_policy(given: dict[str, object]) -> Policy:
             raise InvalidPolicy("`uid` and `user` both name the cell's user", "Keep `user`.")
         policy = replace(policy, user=policy.uid)
     check_policy(policy)
-    if policy.base:
+    if policy.base is not None:
         return replace(policy, basis=Basis(frozenset(key for key, value in given.items() if value is not None)))
     return policy if policy.has_writable_root else with_only_user(policy)
 

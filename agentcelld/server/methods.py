@@ -23,6 +23,7 @@ from agentcelld.plan import shortage
 from agentcelld.plan.plan import Plan
 from agentcelld.plan.planner import make_plan
 from agentcelld.protocol import jsonrpc, limits, methods
+from agentcelld.protocol.changes import ChangesExport, ChangesImport
 from agentcelld.protocol.errors import CellLost, Conflict, InvalidRequest, Unsupported
 from agentcelld.protocol.images import ImageParams, ImageStep
 from agentcelld.protocol.jsonrpc import Call
@@ -30,7 +31,7 @@ from agentcelld.protocol.messages import Control, Exec, Job, JobKill, JobList, R
 from agentcelld.protocol.params import Params
 from agentcelld.protocol.policy import Policy
 from agentcelld.protocol.version import VERSION
-from agentcelld.server import build_steps, explaining, image_methods, lsm_methods
+from agentcelld.server import build_steps, explaining, exports, image_methods, lsm_methods
 from agentcelld.server.discover import describe
 from agentcelld.server.inspection import ask_usage, describe_all, inspect
 from agentcelld.server.large_requests import read_policy
@@ -86,6 +87,8 @@ class Methods:
                 return partial(_destroy, call, self._leases.find(params.cell), params.failed)
             case methods.CellSnapshot():
                 return partial(_snapshot, call, self._leases, self._leases.find(params.cell))
+            case ChangesExport() | ChangesImport():
+                return partial(self._move_changeset, call, params)
             case methods.CellTighten():
                 return partial(_tighten, call, self._leases, self._leases.find(params.cell), params.policy)
             case methods.CellSupervise():
@@ -233,6 +236,13 @@ class Methods:
 
         await self._nursery.start(hold)
         call.reply(name)
+
+    async def _move_changeset(self, call: Call, params: ChangesExport | ChangesImport) -> None:
+        with self._state.inhibit_idle_exit():
+            if isinstance(params, ChangesImport):
+                return call.reply(await exports.import_file(self._leases, params))
+            await exports.export(self._leases, params)
+            return call.reply(None)
 
     async def _work_on_changes(self, call: Call, params: Params) -> None:
         async def pass_on(method: str, notice: Raw) -> None:

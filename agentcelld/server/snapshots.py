@@ -79,6 +79,6 @@ def _rules_in_force(lease: Lease) -> tuple[Policy, list[str]]:
     rules: dict[str, Sequence[object]] = {
         "http_allow": allowed,
         "http_deny": denied,
-        "secret": list(filter(is_reachable, live.secret)),
+        "secret": [rule for rule in live.secret if is_reachable(rule)],
     }
     return replace(policy, **{key: tuple(map(str, kept)) for key, kept in rules.items()}), []

@@ -161,6 +161,8 @@ def test_what_cannot_work_is_refused():
     for keys in ({"isolation": "landlock"}, {"image": IMAGE}, {"changes": "keep"}, {"changes": "commit"}):
         with pytest.raises((agentcell.InvalidPolicy, agentcell.Unsupported)):
             agentcell.run(["true"], base=snapshot.id, **keys)
+    with pytest.raises(agentcell.NotFound):
+        agentcell.run(["true"], base="")
     with pytest.raises(agentcell.Unsupported, match="none of your folders"):
         snapshot.commit()
 

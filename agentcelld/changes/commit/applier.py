@@ -101,7 +101,8 @@ class Applier:
             (step[:2], self._uppers[step.folder][step.layer].stat(step.path)) for _, step in steps if step.is_dated
         )
         times = {key: there.st_mtime_ns for key, there in found if there}
-        shifted = _ending_now(one for one in times.values() if one > self._changeset.header.since_ns)
+        since = self._changeset.header.imported_since_ns or self._changeset.header.since_ns
+        shifted = _ending_now(one for one in times.values() if one > since)
         return {key: shifted.get(one, one) for key, one in times.items()}
 
     def set_restored_times(self, keys: Iterable[Key]) -> None:

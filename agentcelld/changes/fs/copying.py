@@ -14,6 +14,7 @@ from functools import partial
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from agentcelld.changes.fs.walk import FOLDER, Cursor, Visit, Walk
 from agentcelld.kernel import files
@@ -197,7 +198,8 @@ class TreeWriter:
         if kind == stat.S_IFDIR:
             os.mkdir(name, 0o700, dir_fd=here)
             self._cursor.enter(os.open(name, FOLDER, dir_fd=here))
-            return self._open.append((item, None))
+            self._set_attributes(self._cursor.fd, item)
+            return self._open.append((replace(item, attributes={}), None))
         if item.inode in self._linked:
             return os.link(str(item.inode), name, src_dir_fd=self._links, dst_dir_fd=here, follow_symlinks=False)
         if kind == stat.S_IFREG:
@@ -231,10 +233,13 @@ class TreeWriter:
             os.chown(item.name, *self._owner(item.uid, item.gid), dir_fd=here, follow_symlinks=False)
         os.utime(item.name, ns=item.times, dir_fd=here, follow_symlinks=False)
 
-    def _describe(self, fd: int, item: Item) -> None:
+    def _set_attributes(self, fd: int, item: Item) -> None:
         for name, value in item.attributes.items():
             if name == OPAQUE or (name.startswith(b"user.") and not name.startswith(b"user.overlay.")):
                 os.setxattr(fd, name, value)
+
+    def _describe(self, fd: int, item: Item) -> None:
+        self._set_attributes(fd, item)
         if self._owner:
             os.fchown(fd, *self._owner(item.uid, item.gid))
         os.fchmod(fd, stat.S_IMODE(item.mode))

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Callable
 from contextlib import suppress
 
 from agentcelld.changes.fs.tree import Tree
@@ -28,12 +29,14 @@ from agentcelld.changes.view import ChangesetView
 from agentcelld.common.removal import remove_tree
 from agentcelld.protocol.errors import NotFound
 
+Amend = Callable[[list[Change]], list[Change]]
 
-def finalize(changeset: Changeset, for_commit: bool, cwd: str | None = None) -> None:
+
+def finalize(changeset: Changeset, for_commit: bool, cwd: str | None = None, amend: Amend = list) -> None:
     """Scan the layers of a cell that has ended, and store the manifest.
 
     A changeset with no change of its own is only marked as unchanged. It gets its manifest from a second call, which is
-    made if it is ever looked at.
+    made if it is ever looked at. `amend` gets the changes that the scan has found.
     """
     placeholders.remove_all(changeset)
     copies_to_layers(changeset, ended=True)
@@ -48,7 +51,7 @@ def finalize(changeset: Changeset, for_commit: bool, cwd: str | None = None) -> 
         changeset.save()
         raise
     touched: list[Change] = []
-    with ChangesetView(changeset, scan(changeset, touched)) as view:
+    with ChangesetView(changeset, amend(scan(changeset, touched))) as view:
         changes, records = view.changes, view.git.records
     if for_commit and not changes:
         return changeset.abort()

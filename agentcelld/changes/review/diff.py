@@ -3,16 +3,18 @@
 import binascii
 import os
 from collections.abc import Callable, Iterator
+from itertools import chain
 
+from agentcelld.changes.fs.keys import above
 from agentcelld.changes.review.entries import Review
 from agentcelld.changes.review.patch import Detail
+from agentcelld.changes.review.root import RootReview
 from agentcelld.changes.storage.manifest import Change
 from agentcelld.changes.storage.states import (
     State,
 )
 from agentcelld.changes.storage.store import Changeset
 from agentcelld.changes.view import ChangesetView
-from agentcelld.common.paths import within
 from agentcelld.protocol.changes import ChangesDiff, Entry
 from agentcelld.protocol.errors import NotFound
 from agentcelld.protocol.params import as_bytes
@@ -22,13 +24,16 @@ Notify = Callable[[str, dict[str, object]], None]
 _BATCH, _CHUNK = 256, 2**20
 
 
-def send_diff(view: ChangesetView, chosen: list[Change], params: ChangesDiff, notify: Notify) -> int:
+def send_diff(
+    view: ChangesetView, chosen: list[Change], root: RootReview | None, params: ChangesDiff, notify: Notify
+) -> int:
     """Send the ref moves, entries and patch of these changes. Returns the number of entries."""
     cwd = os.fsdecode(as_bytes(params.cwd or ""))
-    here = cwd if cwd and any(within(cwd, host.top) for host in view.hosts) else view.hosts[0].top
-    named = [os.path.normpath(os.path.join(here, os.fsdecode(as_bytes(path)))) for path in params.paths]
-    named += [os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path)) for path in named]
-    review, count = Review(view, chosen, params.all, named), 0
+    known = {change[:2] for change in chosen} if params.paths else set()
+    known |= above(known)
+    keys = (key for path in params.paths for key in view.keys_named(os.fsdecode(as_bytes(path)), cwd, known))
+    named = list(map(view.absolute_path, keys))
+    review, count = Review(view, chosen, params.all, named, is_part=bool(params.paths)), 0
     detail: Detail = "counts" if not params.patch else "binary" if params.binary else "text"
     moves, notes = review.refs
     for move in moves:  # One may be some megabytes long.
@@ -38,8 +43,9 @@ def send_diff(view: ChangesetView, chosen: list[Change], params: ChangesDiff, no
     if not params.files:
         return 0
     if params.patch:
-        _send_patch(review.summary(here), notify)
-    for entries, patch in _batches(review.entries(detail)):
+        _send_patch(review.summary(view.start_of(cwd) or "/") + (root.summary() if root else b""), notify)
+    of_root = root.entries(detail, review.is_for_project) if root else ()
+    for entries, patch in _batches(chain(review.entries(detail), of_root)):
         _check_not_aborted(view.changeset)
         notify("changes.entries", {"entries": entries})
         _send_patch(patch, notify)

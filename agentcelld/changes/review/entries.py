@@ -44,7 +44,12 @@ class Review:
     """The chosen changes as they are shown. A group that holds an absolute path in `opened` is shown file by file."""
 
     def __init__(
-        self, view: ChangesetView, changes: list[Change], everything: bool = False, opened: Sequence[str] = ()
+        self,
+        view: ChangesetView,
+        changes: list[Change],
+        everything: bool = False,
+        opened: Sequence[str] = (),
+        is_part: bool = False,
     ) -> None:
         self._view = view
         self._ignored = [Ignored(host) for host in view.hosts]
@@ -52,6 +57,10 @@ class Review:
         counts = Counter(item.group for item in items)
         named = {place for path in opened for place in (path, *parents(path))}
         self._chosen = changes
+        # A patch that someone may apply in the project has all other files as comments.
+        self.is_for_project = bool(view.changeset.header.project) and (
+            not is_part or any(not one.folder for one in changes)
+        )
         self._differences: list[Difference] = []
         self._is_open = is_open = cache(lambda group: everything or self._absolute_path(group) in named)
         groups = (self._bulky_group(item, counts[item.group]) if item.group else None for item in items)
@@ -86,7 +95,7 @@ class Review:
         return self._view.label(item.change.folder, item.change.path) if is_large else None
 
     def _absolute_path(self, label: str) -> str:
-        return os.path.normpath(f"{self._view.hosts[0].top}/{label}")
+        return self._view.host_path(label)
 
     @cached_property
     def refs(self) -> tuple[list[dict[str, Any]], list[str]]:
@@ -142,12 +151,14 @@ class Review:
         for item in self._items:
             if item.group:
                 groups.setdefault(item.group, Group()).add(_status(item.change), _size(item.change))
-        top = self._view.hosts[0].top
-        outer = next((folder for folder in (top, *parents(top)) if os.path.lexists(f"{folder}/.git")), top)
-        lines = [b"# git apply --directory=%b\n" % quote(os.path.relpath(top, outer))] if outer != top else []
+        lines = []
+        if self._view.hosts and (self.is_for_project or not self._view.has_cell_paths):
+            top = self._view.hosts[0].top
+            outer = next((folder for folder in (top, *parents(top)) if os.path.lexists(f"{folder}/.git")), top)
+            lines += [b"# git apply --directory=%b\n" % quote(os.path.relpath(top, outer))] if outer != top else []
         lines += [b"# %b\n" % line.encode() for line in ref_lines(*self.refs)]
         for label, group in groups.items():
-            path = os.path.relpath(self._absolute_path(label), here)
+            path = label if label.startswith("/") else os.path.relpath(self._absolute_path(label), here)
             word = shlex.quote("./" * path.startswith("-") + path) if path.isprintable() else "--all"
             command = f"agentcell changes diff {self._view.changeset.id} {word}"
             lines.append(b"# %b: %b (to open: %b)\n" % (quote(label), str(group).encode(), command.encode()))
@@ -175,20 +186,25 @@ class Review:
                 ignored=item.ignored,
             )
             wants_text = detail in ("text", "binary") and not item.group
-            yield entry, _notes(entry, label, patch, item.other_names) + patch.text if wants_text else b""
+            yield entry, notes_on(entry, label, patch, item.other_names) + patch.text if wants_text else b""
 
     def _patch(self, item: _Item, label: str, detail: Detail) -> Patch:
         change = item.change
-        old = _side(self._view.hosts[change.folder], change.path, item.now)
-        new = _side(self._view.uppers[change.folder][change.layer], change.path, change.after)
+        old = side_of(self._view.hosts[change.folder], change.path, item.now)
+        new = side_of(self._view.uppers[change.folder][change.layer], change.path, change.after)
         if not (old or new) or change[:2] in self._view.git.protected_entries:
             return Patch(b"", 0, 0)
-        patch = make_patch(label, old, new, detail)
+        patch = make_patch(label.lstrip("/"), old, new, detail)
         in_git = self._view.changeset.header.folders[change.folder].git
-        if patch.text and (patch.too_large or in_git or {".git", ".."} & set(label.lower().split("/"))):
+        is_outside = self.is_for_project and label.startswith("/")
+        if patch.too_large or in_git or is_outside or {".git", ".."} & set(label.lower().split("/")):
             # `git apply` refuses these, and with them the whole patch.
-            return patch._replace(text=b"# " + patch.text[:-1].replace(b"\n", b"\n# ") + b"\n")
+            return patch._replace(text=as_comment(patch.text))
         return patch
+
+
+def as_comment(text: bytes) -> bytes:
+    return text and b"# " + text[:-1].replace(b"\n", b"\n# ") + b"\n"
 
 
 def _status(change: Change) -> str:
@@ -199,7 +215,7 @@ def _size(change: Change) -> int:
     return change.after.size if change.after else 0
 
 
-def _side(tree: Tree, path: str, node: Node | None) -> Side | None:
+def side_of(tree: Tree, path: str, node: Node | None) -> Side | None:
     if node is None or node.kind not in ("file", "link"):
         return None
     if node.kind == "link":
@@ -213,7 +229,7 @@ def _linked(count: int) -> str:
     )
 
 
-def _notes(entry: Entry, label: str, patch: Patch, linked: int) -> bytes:
+def notes_on(entry: Entry, label: str, patch: Patch, linked: int) -> bytes:
     """Comment lines for what git's patch format cannot say."""
     notes = ["conflict: the host has changed it too"] * entry.conflict
     notes += [f"protected: {entry.protected}"] if entry.protected else []

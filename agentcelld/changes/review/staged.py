@@ -68,10 +68,12 @@ class StagedReview:
             old = Side(b"%o" % _mode(there), content if there.st_size <= MOST_BYTES else None)
         blob = self._view.git.objects((git.folder, git.common)).read(one.file[1])
         new = Side(b"%o" % one.file[0], blob[1] if blob and len(blob[1]) <= MOST_BYTES else None)
-        text = self.line(one).encode() + b":\n" + make_patch(self._label(one), old, new, "text").text
+        text = self.line(one).encode() + b":\n" + make_patch(self._label(one).lstrip("/"), old, new, "text").text
         return b"# " + text[:-1].replace(b"\n", b"\n# ") + b"\n"
 
     def _label(self, one: Difference) -> str:
+        if self._view.has_cell_paths and (keys := self._view.keys_of(f"{one.checkout.top}/{one.path}")):
+            return self._view.label(*keys[0])
         return os.path.join(os.path.relpath(one.checkout.top, self._view.hosts[0].top), one.path).removeprefix("./")
 
     def _find(self, place: str) -> tuple[Tree, str, os.stat_result] | None:

@@ -27,7 +27,8 @@ from agentcelld.common.removal import remove_tree
 from agentcelld.kernel.idmap import HostIds, Pair
 from agentcelld.protocol.caller.inheritance import NETWORK_FILE, NETWORK_KEYS
 from agentcelld.protocol.errors import Conflict, Error, NotFound, Unsupported, printable
-from agentcelld.protocol.image_pins import PIN
+from agentcelld.protocol.image_pins import PIN, store_folder
+from agentcelld.protocol.images import Image
 
 FORMAT = 2  # A changeset of nothing but the host's folders is in format 1, which earlier releases read.
 ROOT_LAYER = "root"
@@ -78,6 +79,12 @@ class Root(Struct):
     swapped: Pair | None = None  # Until it is finalized, these ids of the cell's have traded places with root's.
     files: int = 0  # with those of its bases
     size: int = 0
+    layers: tuple[str, ...] = ()  # the image's, from the state folder
+
+    @classmethod
+    def of_image(cls, image: Image, ids: HostIds) -> "Root":
+        state = os.path.dirname(store_folder())
+        return cls(image.id, None, ids, layers=tuple(layer.removeprefix(f"{state}/") for layer in image.layers))
 
     @property
     def name(self) -> str:
@@ -103,6 +110,7 @@ class Header(Struct, kw_only=True):
     size: int = 0
     committed: _Time | None = None
     unchanged: _Time | None = None  # when its cell ended, if that changed nothing: its id then stands for its bases
+    imported_since_ns: int | None = None  # its `since_ns` on the machine that it came from
     root: Root | None = None
     policy: dict[str, Any] | None = None  # the keys that it passes on
     snapshot: bool = False

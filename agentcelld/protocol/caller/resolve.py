@@ -78,7 +78,7 @@ def _resolve(given: Mapping[str, object]) -> tuple[dict[str, Any], dict[str, Sou
         policy["base"] = getattr(policy["base"], "id", policy["base"])
         policy = still_holding(stored_network(policy["base"]), policy) | policy
     if any(key in KEYS_NEEDING_ENV and value is not False for key, value in policy.items()):
-        caller["env"] = _those_set(CALLER_VARIABLES) + _linked_folder() + _git_parameters()
+        caller["env"] = caller_environment()
     if any(key in KEYS_NEEDING_NETWORK and value not in ("none", "host", False) for key, value in policy.items()):
         caller["network"] = _network_variables()
     if any(key in policy for key in KEYS_NEEDING_IMAGES):
@@ -116,6 +116,10 @@ def image_variables() -> list[tuple[str, str]]:
     """What the daemon needs to reach registries as the caller does."""
     paths = [(name, absolute(name, path)) for name, path in _those_set(IMAGE_PATH_VARIABLES)]
     return _those_set(IMAGE_VARIABLES) + paths + _network_variables()
+
+
+def caller_environment() -> list[tuple[str, str]]:
+    return _those_set(CALLER_VARIABLES) + _linked_folder() + _git_parameters()
 
 
 def _absolute_trust(name: str, value: str) -> str:

@@ -9,7 +9,7 @@ from __future__ import annotations
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from agentcell import aio, images
-    from agentcell._blocking import Cell, Changeset, Pipeline, Snapshot, changesets, map, run, stage
+    from agentcell._blocking import Cell, Changeset, Pipeline, Snapshot, changesets, import_changeset, map, run, stage
     from agentcell._decide.events import ALLOW, AUDIT, DENY, KILL, Event, Verdict, deny
     from agentcell._sdk.changes import ChangesetInfo, RefMove
     from agentcell._sdk.process import Process
@@ -75,13 +75,16 @@ __all__ = [
     "changesets",
     "deny",
     "images",
+    "import_changeset",
     "map",
     "run",
     "stage",
 ]
 
 _MODULES = {
-    "agentcell._blocking": ("Cell", "Changeset", "Pipeline", "Snapshot", "changesets", "map", "run", "stage"),
+    "agentcell._blocking": (
+        "Cell", "Changeset", "Pipeline", "Snapshot", "changesets", "import_changeset", "map", "run", "stage",
+    ),
     "agentcell._decide.events": ("ALLOW", "AUDIT", "DENY", "KILL", "Event", "Verdict", "deny"),
     "agentcell._sdk.changes": ("ChangesetInfo", "RefMove"),
     "agentcell._sdk.process": ("Process",),

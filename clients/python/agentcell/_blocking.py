@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from agentcell._rpc.params import exec_params
 from agentcell._rpc.waiting import blocking, run_blocking
 from agentcell._sdk import changes, fast_path
 from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, Env, OpenCell, Path, User, prepare, run_fresh
-from agentcell._sdk.changes import ChangesetInfo, Paths, RefMove
+from agentcell._sdk.changes import ChangesetInfo, Folders, Paths, RefMove
 from agentcell._sdk.pipeline import Stages, run_pipeline
 from agentcell._sdk.process import PIPE, Process, Stream
 from agentcell._sdk.results import (
@@ -225,6 +226,10 @@ class Changeset:
     def abort(self, *, force: bool = False) -> None:
         run_blocking(changes.ask(blocking, "abort", id=self.id, force=force))
 
+    def export(self, file: str | os.PathLike[str]) -> None:
+        """Write it, with its bases and its image, to one file for `import_changeset`."""
+        run_blocking(changes.export(blocking, self.id, file))
+
 
 @dataclass(frozen=True)
 class Snapshot(Changeset):
@@ -234,6 +239,16 @@ class Snapshot(Changeset):
     size: int
     notes: list[str]
     """What it lacks, and what it names on this machine."""
+
+
+def import_changeset(
+    file: str | os.PathLike[str], *, folders: Folders | None = None, keep_policy: bool = False
+) -> Snapshot:
+    """Read a file from `Changeset.export`. `folders` says where the other machine's folders are on this one.
+
+    The keys of its policy that grant anything are left out, unless you trust the file and give `keep_policy`.
+    """
+    return from_reply(Snapshot, run_blocking(changes.import_file(blocking, file, folders, keep_policy)))
 
 
 def changesets(*, all: bool = False) -> list[ChangesetInfo]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self, overload
@@ -13,7 +14,7 @@ from agentcell._rpc.params import exec_params
 from agentcell._sdk import changes
 from agentcell._sdk.aio_process import Process
 from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, Env, OpenCell, Path, User, prepare, run_fresh
-from agentcell._sdk.changes import ChangesetInfo, Paths, RefMove
+from agentcell._sdk.changes import ChangesetInfo, Folders, Paths, RefMove
 from agentcell._sdk.images import ImageInfo
 from agentcell._sdk.images import Path as ImagePath
 from agentcell._sdk.pipeline import Stages, run_pipeline
@@ -32,6 +33,7 @@ __all__ = [
     "Snapshot",
     "build_image",
     "changesets",
+    "import_changeset",
     "map",
     "run",
     "stage",
@@ -197,6 +199,9 @@ class Changeset:
     async def abort(self, *, force: bool = False) -> None:
         (await changes.ask(wait, "abort", id=self.id, force=force))
 
+    async def export(self, file: str | os.PathLike[str]) -> None:
+        await changes.export(wait, self.id, file)
+
 
 @dataclass(frozen=True)
 class Snapshot(Changeset):
@@ -205,6 +210,12 @@ class Snapshot(Changeset):
     files: int
     size: int
     notes: list[str]
+
+
+async def import_changeset(
+    file: str | os.PathLike[str], *, folders: Folders | None = None, keep_policy: bool = False
+) -> Snapshot:
+    return from_reply(Snapshot, await changes.import_file(wait, file, folders, keep_policy))
 
 
 async def changesets(*, all: bool = False) -> list[ChangesetInfo]:

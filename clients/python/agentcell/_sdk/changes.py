@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import binascii
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -13,12 +13,14 @@ from agentcell._rpc import daemon
 from agentcell._sdk.admission import CALL, take_turn
 from agentcell._sdk.results import Change, Changes, from_reply, make_changes
 from agentcelld.protocol.caller import places
-from agentcelld.protocol.caller.values import word
+from agentcelld.protocol.caller.resolve import caller_environment
+from agentcelld.protocol.caller.values import absolute, word
 
 if TYPE_CHECKING:
     from agentcell._rpc.waiting import Wait
 
 Paths = Iterable[str | os.PathLike[str]] | str | os.PathLike[str]
+Folders = Mapping[Any, str | os.PathLike[str]]
 OnNotice = Callable[[str, Any], None]
 
 
@@ -103,6 +105,17 @@ async def refs(wait: Wait, ident: str, everything: bool) -> list[RefMove]:
 async def commit(wait: Wait, ident: str, paths: Paths, force: bool, include_protected: bool) -> Changes:
     options = {"force": force, "include_protected": include_protected}
     return make_changes(await ask(wait, "commit", None, id=ident, paths=as_words(paths), **options))
+
+
+async def export(wait: Wait, ident: str, file: str | os.PathLike[str]) -> None:
+    await ask(wait, "export", id=ident, path=absolute("file", file))
+
+
+async def import_file(wait: Wait, file: str | os.PathLike[str], folders: Folders | None, keep_policy: bool) -> Any:
+    """A folder of the other machine is not looked up on this one."""
+    mapped = {os.fspath(old): absolute("folders", new) for old, new in (folders or {}).items()}
+    options = {"folders": mapped, "keep_policy": keep_policy, "env": caller_environment()}
+    return await ask(wait, "import", None, path=absolute("file", file), **options)
 
 
 async def undo(wait: Wait, ident: str, force: bool) -> Changes:

@@ -11,7 +11,7 @@ from agentcell._rpc.waiting import blocking, run_blocking
 from agentcell._sdk import changes
 from agentcell._sdk.diffstat import count
 from agentcell.cli.output import duration, say, size, table
-from agentcell.cli.reports import report_commit
+from agentcell.cli.reports import report_commit, report_snapshot
 from agentcelld.common.paths import within
 from agentcelld.protocol.caller import flags
 from agentcelld.protocol.caller.values import word
@@ -23,6 +23,8 @@ _ACTIONS = {
     "commit": ("[ID] [PATH...]", ["force", "include_protected", "json"]),
     "undo": ("[ID]", ["force", "json"]),
     "abort": ("[ID...]", ["force"]),
+    "export": ("ID FILE", []),
+    "import": ("FILE", ["map", "keep_policy", "json"]),
 }
 _BAR = 30
 _ID_LENGTH = 8
@@ -33,11 +35,17 @@ def main(parsed: flags.Arguments) -> int:
     if action not in _ACTIONS:
         raise InvalidRequest(f"unknown action {action!r}", suggest(action, list(_ACTIONS), "--help lists them."))
     usage, known = _ACTIONS[action]
-    if (words and not usage) or (words[1:] and "..." not in usage) or parsed.options.keys() - known:
+    is_exact = "[" not in usage
+    is_wrong = len(words) != len(usage.split()) if is_exact else words[1:] and "..." not in usage
+    if is_wrong or parsed.options.keys() - known:
         usage = " ".join([action, *usage.split(), *(f"[{flags.flag_of(name)}]" for name in known)])
         raise InvalidRequest(f"wrong arguments for changes {action}", f"Usage: agentcell changes {usage}")
     if action == "ls":
         _list(parsed.options)
+    elif action == "export":
+        run_blocking(changes.export(blocking, words[0], words[1]))
+    elif action == "import":
+        _import(words[0], parsed.options)
     elif action == "abort":
         abort(parsed.options, words)
     else:
@@ -51,6 +59,18 @@ def main(parsed: flags.Arguments) -> int:
         else:
             apply(action, parsed.options, tell=not has_id, id=ident, **chosen)
     return 0
+
+
+def _import(file: str, options: dict[str, Any]) -> None:
+    pairs = [given.partition("=") for given in options.get("map", ())]
+    for old, equals, new in pairs:
+        if not (old.startswith("/") and new):
+            raise InvalidRequest(
+                f"bad --map {old + equals + new!r}", "Give the other machine's whole path, =, and yours."
+            )
+    folders = {old: new for old, _, new in pairs}
+    imported = run_blocking(changes.import_file(blocking, file, folders, bool(options.get("keep_policy"))))
+    report_snapshot(imported, bool(options.get("json")))
 
 
 def _where(paths: list[str]) -> dict[str, Any]:

@@ -168,13 +168,15 @@ COMMANDS = {
     "changes": Command(
         "changes.main",
         "VERB [ID] [PATH...] [options]",
-        "Review, commit and undo what cells changed. VERB is ls, diff, commit, undo or abort."
+        "Review, commit and undo what cells changed. VERB is ls, diff, commit, undo, abort, export or import."
         " With no ID, it takes the only changeset of the project that you are in.",
         """
         agentcell run --project . --changes keep -- agent
         agentcell changes diff --stat
         agentcell changes commit 3f2a src/
         agentcell changes undo 3f2a
+        agentcell changes export 3f2a task.agentcell
+        agentcell changes import task.agentcell --map /home/ann/src=.
         """,
         {
             "stat": ("switch", "", "diff: a line for each path"),
@@ -188,6 +190,8 @@ COMMANDS = {
             "pager": ("switch", "", "diff: on a terminal, show it through $PAGER or less; --no-pager"),
             "force": ("switch", "", "commit, undo: overwrite what the host has changed; abort: drop undo data"),
             "include_protected": ("switch", "", "commit: also files that the host would run or obey"),
+            "map": ("words", "OLD=DIR", "import: where a folder of the other machine is on this one"),
+            "keep_policy": ("switch", "", "import: also the keys that grant paths, network, secrets or system calls"),
             **_JSON,
         },
         (0, _ANY),

@@ -24,7 +24,7 @@ _BY_PLACEHOLDER: dict[str, Answer] = {
     "DIR": ("folders", []),
     "PROGRAM": ("programs", []),
     "SHELL": ("nothing", _SHELLS),
-    "VERB": ("nothing", ["ls", "diff", "commit", "undo", "abort"]),
+    "VERB": ("nothing", ["ls", "diff", "commit", "undo", "abort", "export", "import"]),
     "TASK": ("nothing", ["pull", "import", "build", "export", "ls", "tag", "rm", "prune"]),
     "ACTION": ("nothing", ["ls", "deny", "allow", "reset"]),
     **dict.fromkeys(("PATH", "FILE", "GLOB", "ARCHIVE", "SRC", "DST"), ("files", [])),
