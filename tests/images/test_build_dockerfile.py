@@ -54,12 +54,13 @@ def test_the_scope_of_arguments(project):
         ARG shared TARGETARCH given=default
         ENV given_then=$given given=env
         FROM first
-        ARG given
         ENV seen=$shared,$hidden,$TARGETARCH,$given,$undeclared
+        ARG given
+        ENV later=$given
     """
     image = project.build(dockerfile, build_args={"given": "mine", "undeclared": "x"})
     seen = variables(project.store.call("config", image=image)["config"])
-    assert seen == {"given_then": "mine", "given": "env", "seen": f"global,,{ARCHITECTURE},env,"}
+    assert seen == {"given_then": "mine", "given": "env", "seen": f"global,,{ARCHITECTURE},env,", "later": "mine"}
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,9 @@ def test_a_failure_keeps_the_steps_before_it(project):
     assert project.cached() == [True, False]
 
 
-def test_a_step_that_takes_too_long(project):
+def test_a_step_past_a_limit(project):
+    with pytest.raises(agentcell.images.BuildFailed, match="--changes-size"):
+        project.build("FROM debian\nRUN head -c 4M /dev/zero >/f; sleep 60", changes_size="1M")
     with pytest.raises(agentcell.images.BuildFailed, match="took too long"):
         project.build("FROM debian\nRUN sleep 60", timeout=0.1)
 
@@ -104,6 +106,15 @@ def test_the_network_needs_a_rule(project):
         server.shutdown()
     with pytest.raises(agentcell.images.BuildFailed, match=r"--egress files\.example\.test"):
         project.build("FROM debian\nRUN getent hosts files.example.test", egress=["other.test"])
+
+
+def test_a_step_that_went_on_after_a_refusal_is_taken_again_under_other_rules(project):
+    project.build("FROM debian\nRUN touch /offline\nRUN getent hosts files.example.test || true")
+    assert "--egress files.example.test" in project.log
+    project.build()
+    assert project.cached() == [True, True]
+    project.build(egress=["other.test"])
+    assert project.cached() == [True, False]
 
 
 def test_nothing_of_the_policy_stays_in_the_image(project, note, home, monkeypatch):

@@ -49,7 +49,9 @@ def in_a_sample(check, config, metadata=None):
 def test_inspects_own_check(task_folder, name):
     config = str(task_folder / "Dockerfile") if name in NOT_FOR_ROOT else AgentCellConfig(image=str(DEBIAN))
     if made.IDS.is_single and name in ABOUT_OWNERS:
-        with pytest.raises((SandboxUserUnsupportedError, AssertionError), match="single id|got SandboxUserUnsupported"):
+        with pytest.raises(
+            (SandboxUserUnsupportedError, AssertionError), match=r"single id|got SandboxUserUnsupported"
+        ):
             in_a_sample(getattr(self_check, name), config)
     else:
         in_a_sample(getattr(self_check, name), config)

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _CACHE_FORMAT = 1
 _PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "no_proxy", "all_proxy")  # These need no ARG.
+_OF_THE_NETWORK = ("net", "egress", "egress_deny", "egress_private", "http_allow", "http_deny", "secret", "host_port")
 _TURN = 0.02  # seconds for which reading files may hold up an event loop
 _WIDEST = 200
 
@@ -89,7 +90,7 @@ async def _check_name(wait: Wait, name: str) -> None:
 class _Builder:
     def __init__(self, wait: Wait, request: Request, file: str, context: Context, output: Output) -> None:
         self._wait, self._request, self._file, self._context, self._output = wait, request, file, context, output
-        self._variables = running.check_policy(request.policy).get("env", {})
+        self._policy = running.check_policy(request.policy)
         self._proxies = {name: value for name, value in request.arguments.items() if name.lower() in _PROXIES}
         self._image, self._config = "", dict[str, Any]()  # the stage so far, and the config that is stored with it
         self._heading = ""
@@ -120,7 +121,7 @@ class _Builder:
         """A step that only changes settings is stored together with a later one."""
         if isinstance(action := step.action, Run):
             await self._store_config(step, "")
-            await self._advance(step, [astuple(action), self._variables], lambda: self._run(step, action))
+            await self._run(step, action)
         elif isinstance(action, Copy) and action.origin:
             await self._copy_from_image(step, action, _image_of(action.origin))
         elif isinstance(action, Copy):
@@ -132,13 +133,18 @@ class _Builder:
         text = json.dumps([_CACHE_FORMAT, self._image, step.config, inputs], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()
 
+    async def _cached(self, *keys: str) -> str | None:
+        for key in keys if self._request.cache else ():
+            if image_id := await images.ask(self._wait, "cached", key=key):
+                return str(image_id)
+        return None
+
     async def _advance(self, step: Step, inputs: object, make: Callable[[], Awaitable[Any]]) -> None:
-        key = self._key(step, inputs)
-        image_id = self._request.cache and await images.ask(self._wait, "cached", key=key)
+        image_id = await self._cached(key := self._key(step, inputs))
         if inputs:
             self._announce(" (cached)" * bool(image_id))
         if not image_id:
-            image_id = await make()
+            image_id = str(await make())
             await images.ask(self._wait, "remember", key=key, image=image_id)
         self._image, self._config = image_id, step.config
 
@@ -151,14 +157,24 @@ class _Builder:
         if any(self._config.get(key) != value for key, value in step.config.items()):
             await self._advance(step, None, lambda: images.ask(self._wait, "step", None, **self._params(step, text)))
 
-    async def _run(self, step: Step, action: Run) -> Any:
-        # The cell is root's whoever runs the command, so that no grant changes which ids own its files.
-        cell = await OpenCell.create(self._wait, None, {**self._request.policy, "image": self._image, "user": 0})
-        try:
-            await running.run(self._wait, cell, step, action, self._proxies, self._request.timeout, self._output)
-            return await cell.call_daemon(self._wait, "image.step", variables=image_variables(), **self._params(step))
-        finally:
-            await cell.close(self._wait)
+    async def _run(self, step: Step, action: Run) -> None:
+        """What a step made in spite of a refusal is good only for as long as the network's rules are the same."""
+        inputs = [astuple(action), self._policy.get("env")]
+        key = self._key(step, inputs)
+        key_with_rules = self._key(step, [inputs, [self._policy.get(name) for name in _OF_THE_NETWORK]])
+        image_id = await self._cached(key, key_with_rules)
+        self._announce(" (cached)" * bool(image_id))
+        if not image_id:
+            # The cell is root's whoever runs the command, so that no grant changes which ids own its files.
+            wait, policy = self._wait, {**self._request.policy, "image": self._image, "user": 0}
+            cell = await OpenCell.create(wait, None, policy)
+            try:
+                was_refused = await running.run(wait, cell, step, action, self._proxies, self._request.timeout, self._output)
+                image_id = str(await cell.call_daemon(wait, "image.step", variables=image_variables(), **self._params(step)))
+            finally:
+                await cell.close(wait)
+            await images.ask(wait, "remember", key=key_with_rules if was_refused else key, image=image_id)
+        self._image, self._config = image_id, step.config
 
     async def _copy_from_image(self, step: Step, action: Copy, source: str) -> None:
         copy = _copy_params(action) | {"sources": [pattern or "." for pattern in action.sources]}

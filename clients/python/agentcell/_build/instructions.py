@@ -49,7 +49,7 @@ class Scope:
         return self._author | {"config": self._settings | {"Env": [f"{k}={v}" for k, v in self._env.items()]}}
 
     def expand(self, word: str) -> str:
-        return expand(word, self.arguments | self._env, self._escape)
+        return expand(word, self._env | self.arguments, self._escape)
 
     def apply(self, instruction: Instruction) -> Run | Copy | None:
         """Return what it does to the image's files."""
@@ -66,7 +66,8 @@ class Scope:
                 for word in words:
                     self._declare(word)
             case "ENV":
-                self._env |= self._pairs(words)
+                self._env |= (pairs := self._pairs(words))
+                self.arguments = {name: value for name, value in self.arguments.items() if name not in pairs}
             case "LABEL":
                 settings["Labels"] = (settings.get("Labels") or {}) | self._pairs(words)
             case "USER":
@@ -112,7 +113,7 @@ class Scope:
         return instruction.args if instruction.json or not instruction.args else self._in_shell(instruction.args[0])
 
     def _run(self, instruction: Instruction) -> Run:
-        arguments = {name: value for name, value in self.arguments.items() if name not in self._env}
+        arguments = dict(self.arguments)
         if not (documents := instruction.heredocs):
             return Run(self._argv(instruction), arguments)
         line = instruction.args[0]
@@ -138,7 +139,7 @@ class Scope:
             check_local(source)
         for document in instruction.heredocs:
             text = _text_of(document)
-            text = expand(text, self.arguments | self._env, "\\", keep_quotes=True) if document.expand else text
+            text = expand(text, self._env | self.arguments, "\\", keep_quotes=True) if document.expand else text
             copy.documents.append((posixpath.basename(document.name), text))
         if copy.documents and "from" in flags:
             raise InvalidRequest("COPY has both --from and a here-document", "Make two steps of it.")

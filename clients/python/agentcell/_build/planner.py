@@ -4,6 +4,7 @@ No RUN can change a variable. So once the base images are known everything can b
 line is found before the first one runs.
 """
 
+import json
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -63,6 +64,7 @@ class Planner:
         for instruction in stage.body:
             with at_line(file.name, instruction.start_line):
                 action = scope.apply(instruction)
+                _check_text(scope.config)
                 if isinstance(action, Copy) and (origin := flags_of(instruction).get("from")):
                     action.origin = await self._origin(scope.expand(origin), number)
             steps.append(Step(instruction.start_line, instruction.original, scope.config, action))
@@ -90,6 +92,13 @@ class Planner:
         if (wanted := int(name) if is_number else names.index(name.lower())) >= number:
             raise InvalidRequest(f"--from={name} is no earlier stage", "Move that stage up.")
         return await self._chain(wanted)
+
+
+def _check_text(config: dict[str, Any]) -> None:
+    try:
+        json.dumps(config, ensure_ascii=False).encode()
+    except UnicodeError:
+        raise InvalidRequest("an image's settings have to be UTF-8", "Save the Dockerfile in that encoding.") from None
 
 
 def check_platform(platform: str) -> None:

@@ -14,11 +14,10 @@ from agentcell._build.steps import Run, Step
 from agentcell._rpc.connection import checked_result
 from agentcell._rpc.params import exec_params
 from agentcell._sdk.cells import OpenCell
-from agentcell._sdk.results import Result, make_result
+from agentcell._sdk.results import Denial, Result, make_result
 from agentcell._streams.pumps import PipeReader
 from agentcell._streams.stdio import Stdio
 from agentcell._streams.tail import Tail
-from agentcelld.protocol.caller.flags import flag_of
 from agentcelld.protocol.caller.resolve import resolve
 from agentcelld.protocol.errors import InvalidPolicy, printable
 
@@ -34,15 +33,16 @@ _WRITABLE = ("workspace", "project", "rw", "bind", "overlay", "dir")
 
 
 def check_policy(policy: Mapping[str, object]) -> dict[str, Any]:
-    """Return it with its profiles read."""
+    """Return it as a cell with an image gets it."""
+    policy = {key: value for key, value in policy.items() if key not in ("decide", "decide_on")}
     resolved = resolve(policy)
     for key in resolved:
         if key in _OF_THE_DOCKERFILE:
             raise InvalidPolicy(f"a build cannot take `{key}`", "The Dockerfile decides that.")
         if key in _WRITABLE and resolved[key]:
-            remedy = f"A step writes only to its image. COPY the files, or use {flag_of('bind_ro')}."
+            remedy = "A step writes only to its image. COPY the files, or use --bind-ro."
             raise InvalidPolicy(f"a build cannot take `{key}`", remedy)
-    return resolved
+    return resolve({**policy, "image": "scratch"})
 
 
 class _Listener(PipeReader):
@@ -59,8 +59,8 @@ class _Listener(PipeReader):
 
 async def run(
     wait: Wait, cell: OpenCell, step: Step, action: Run, proxies: dict[str, str], timeout: float | None, output: Output
-) -> None:
-    """When this returns, nothing runs in the cell any more."""
+) -> bool:
+    """Return whether it succeeded even though the network refused it something."""
     if action.script is not None:
         await cell.write(wait, _SCRIPT, action.script, 0o755)
     argv, user = action.argv + [_SCRIPT] * (action.script is not None), step.config["config"].get("User") or None
@@ -79,6 +79,15 @@ async def run(
     if result.exit_code:
         await cell.add_denials(wait, result, began, params, listener.tail)
         raise _failure(step, result, listener.tail.text)
+    refused = [one for one in await cell.denials(wait, began) if one.kind in ("connect", "request")]
+    for denial in refused[:_MOST_DENIALS]:
+        output(f"agentcell: {printable(_describe(denial))}\n")
+    return bool(refused)
+
+
+def _describe(denial: Denial) -> str:
+    remedy = f"; to allow it: {denial.allow}" if denial.allow else ""
+    return f"Refused {denial.target}: {denial.reason.rstrip('.')}{remedy}."
 
 
 def _failure(step: Step, result: Result[Any], output: str) -> BuildFailed:
@@ -87,11 +96,10 @@ def _failure(step: Step, result: Result[Any], output: str) -> BuildFailed:
         cause, remedy = "RUN took too long", "Raise --timeout."
     elif result.oom_killed:
         cause, remedy = "RUN ran out of memory", "Raise --mem."
+    elif result.changes_full:
+        cause, remedy = "RUN's changes outgrew their room on disk", "Raise --changes-size."
     elif denials := result.denials[:_MOST_DENIALS]:
-        remedy = " ".join(
-            f"Refused {one.target}: {one.reason.rstrip('.')}" + (f"; to allow it: {one.allow}" if one.allow else "") + "."
-            for one in denials
-        )
+        remedy = " ".join(map(_describe, denials))
     failure = BuildFailed(cause, printable(remedy))
     failure.line, failure.exit_code = step.line, result.exit_code
     failure.output, failure.denials = output, tuple(result.denials)

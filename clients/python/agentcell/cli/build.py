@@ -17,7 +17,7 @@ def build(parsed: flags.Arguments) -> int:
     request = builder.Request(
         parsed.words[0],
         options.get("tag", ()),
-        options.get("file"),
+        "/dev/stdin" if options.get("file") == "-" else options.get("file"),
         {
             name: value if has_value else os.environ[name]
             for name, has_value, value in pairs
