@@ -12,9 +12,16 @@ from agentcelld.protocol.caller import places
 from agentcelld.protocol.caller.keys import CALLER_VARIABLES
 from support import BIN, OLD_DOCKER, ROOT, Daemon, host
 from support.mounts import has_own_shm, leave_the_hosts
+from support.roots import HAS_USERS, IN_AN_IMAGE
 from support.screens import Screen
 
 leave_the_hosts()  # before any thread or daemon starts
+
+
+def pytest_collection_modifyitems(config, items):
+    unfit = [item for item in items if item.get_closest_marker("one_id" if HAS_USERS else "users")]
+    config.hook.pytest_deselected(items=unfit)
+    items[:] = [item for item in items if item not in unfit]
 
 
 def pytest_runtest_setup(item):
@@ -55,7 +62,8 @@ def daemon():
         (place / "registries.conf").write_text("unqualified-search-registries = []")  # No test pulls from outside.
         patch.setenv("CONTAINERS_REGISTRIES_CONF", str(place / "registries.conf"))
         patch.setenv("DAEMON_SECRET", "hunter2")
-        shared = Daemon(place / "pool.sock")
+        in_an_image = [BIN / "python", "-c", IN_AN_IMAGE] * ("AGENTCELL_TEST_IN_IMAGE" in os.environ)
+        shared = Daemon(place / "pool.sock", wrapper=in_an_image)
         try:
             yield shared
         finally:

@@ -25,6 +25,8 @@ def inspect(name: str | None, policy: Policy, plan: Plan, layers: tuple[str, ...
         "net": policy.network,
     }
     del effective["caller"], effective["root"], effective["basis"]
+    if users := plan.spec.users:
+        effective |= {"user": str(users.default), "uid": users.account.uid}
     mounts = [mount for _, node in sorted(plan.layout.nodes.items()) if (mount := _describe(node))]
     if policy.root:
         mounts.insert(0, MountInfo("/", "overlay", policy.rootfs or policy.root.image.id))

@@ -49,7 +49,9 @@ class Meter:
             watch, ScratchFolders(watch.scratch, slot.unsealed), jail.views, self._on_sample, self.nested
         )
         self._disk = disk = DiskUsage(watch.changes, slot.upper_layers, slot.unsealed) if watch.changes else None
-        self.watchdog = Watchdog(loop, watch, commands, self._memory, disk, bool(jail.tier))
+        self._has_own_tasks = not jail.tier
+        # The kernel counts each user's tasks apart, so root could otherwise have the limit many times over.
+        self.watchdog = Watchdog(loop, watch, commands, self._memory, disk, bool(jail.tier or jail.spec.users))
         self.reserved_fd = self.watchdog.reserved_fd
         self.handlers: dict[str, Handler] = {"sysinfo": jail.views.on_sysinfo} if watch.shows_memory else {}
         self.handlers |= {"fallocate": disk.on_fallocate} if disk else {}
@@ -108,7 +110,7 @@ class Meter:
 
     def lower(self, limits: Lower) -> None:
         self.watchdog.lower(limits)
-        if limits.tasks and not self.watchdog.counts_tasks:
+        if limits.tasks and self._has_own_tasks:
             with self.reserved_fd:
                 procfs.limit_tasks(limits.tasks + OWN_TASKS)
 

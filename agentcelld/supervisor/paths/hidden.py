@@ -11,7 +11,7 @@ import stat
 import time
 
 from agentcelld.common.paths import parents, rebase, within
-from agentcelld.plan.spec import PathLayer
+from agentcelld.plan.spec import MASKS, PathLayer
 from agentcelld.protocol.paths import IsHidden, ReadStaged, Reply
 from agentcelld.supervisor.notification import Notification
 from agentcelld.supervisor.paths import native
@@ -38,7 +38,7 @@ class HiddenPaths:
         self._searched = False
         self._beside_hidden: set[str] = set()  # the folders that directly contain a hidden path
         self._first_seen: dict[tuple[str, int], float] = {}
-        self._own_device = os.stat("/").st_dev
+        self._masks_device = os.stat(MASKS).st_dev
 
     def _is_in_a_grant(self, path: str) -> bool:
         """Whether the path lies in a grant. If so, this also refreshes the hidden and read-only paths."""
@@ -125,10 +125,12 @@ class HiddenPaths:
         if not found or flags & (os.O_ACCMODE | os.O_TRUNC):
             raise fail(errno.EACCES)
         is_stand_in = not found.st_mtime_ns and os.fstatvfs(place.file).f_flag & os.ST_RDONLY
-        is_mask = found.st_dev == self._own_device
+        is_mask = found.st_dev == self._masks_device
+        if is_mask and not found.st_mode & stat.S_IRUSR:  # The mode alone would not stop a root with capabilities.
+            raise fail(errno.EACCES)
         if stat.S_ISDIR(found.st_mode) and (is_mask or is_stand_in):
             return None
-        if is_mask and not (found.st_mode & stat.S_IRUSR and call.program == "git"):
+        if is_mask and call.program != "git":
             return None
         if not (is_mask or is_stand_in) or call.program != "git":
             raise fail(errno.EACCES)

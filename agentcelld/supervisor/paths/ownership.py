@@ -4,15 +4,16 @@ The host's user could not remove what belonged to another of the cell's users. S
 the cell's own user and root act as the owner, and others change nothing, unless the grant is writable for everyone.
 """
 
-import errno
 import os
 import stat
 
 from agentcelld.common.paths import within
-from agentcelld.plan.spec import PathLayer, Root
+from agentcelld.plan.spec import PathLayer
 from agentcelld.supervisor.callers import Callers
 from agentcelld.supervisor.notification import Notification
-from agentcelld.supervisor.paths.lookup import Lookup, ResolvedPath, fail
+from agentcelld.supervisor.paths.lookup import Lookup, ResolvedPath
+
+_ANY_GRANT = "?"
 
 
 class OwnersLookup(Lookup):
@@ -23,11 +24,12 @@ class OwnersLookup(Lookup):
         self._roots = sorted(spec.roots, key=lambda root: -len(root.dst))
         self._callers, self._own_device = callers, os.stat("/").st_dev
 
-    def _grant_of(self, place: ResolvedPath) -> Root | None:
-        if not place.path and os.fstat(place.folder).st_dev != self._own_device:
-            raise fail(errno.ENAMETOOLONG)
+    def _grant_of(self, place: ResolvedPath) -> str | None:
+        """A path that is too long to read may lie in any grant, unless it is on the root's file system."""
+        if not place.path:
+            return None if os.fstat(place.folder).st_dev == self._own_device else _ANY_GRANT
         root = next((root for root in self._roots if within(place.path, root.dst)), None)
-        return root if root and root.in_place else None
+        return root.dst if root and root.in_place else None
 
     def find_path(
         self, call: Notification, folder: int, path: str, follow: bool = False, may_be_empty: bool = False
@@ -36,7 +38,7 @@ class OwnersLookup(Lookup):
         try:
             if grant := self._grant_of(place):
                 place.is_hosts = True
-                if self._callers.may_act_as_owner or os.stat(grant.dst).st_mode & stat.S_IWOTH:
+                if self._callers.may_act_as_owner or (grant != _ANY_GRANT and os.stat(grant).st_mode & stat.S_IWOTH):
                     self._callers.act_as_owner()
                 else:
                     place.is_anothers = True
