@@ -43,6 +43,10 @@ bench: setup
 	$(BIN)/pip install -q -c requirements-dev.txt -r bench/requirements.txt
 	$(BIN)/python bench/run.py
 	$(BIN)/python bench/gate.py
+	scripts/system-packages uidmap mmdebstrap umoci apt-utils
+	PACKAGE_LIST=bench/packages.txt scripts/system-packages podman crun
+	scripts/make-images .venv/images
+	$$([ "$$(id -u)" != 0 ] || echo env SUBORDINATE_IDS=1 scripts/unprivileged 61000) $(BIN)/python bench/images.py
 	$(BIN)/python bench/helper.py
 	$(BIN)/python lab/boot.py --kernel 6.12 -- lab/bench_cgroup.py
 

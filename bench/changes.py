@@ -11,8 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from measure import BIN, TOP, Row, launch, medians
-from rivals import TRUE, bubblewrap
+from measure import BIN, TOP, TRUE, Row, bubblewrap, launch, medians
 
 import agentcell
 

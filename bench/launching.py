@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from itertools import count, cycle
 from pathlib import Path
 
+import measure
 import rivals
-from measure import BIN, TOP, Row, launch, medians, private_daemon
-from rivals import TRUE
+from measure import BIN, TOP, TRUE, Row, launch, medians, private_daemon
 
 import agentcell
 
@@ -53,7 +53,7 @@ def launching(scratch: Path) -> Iterator[Row | str]:
     yield Row("command in an open cell", ours, "ms", 1, ("subprocess.run", theirs))
     yield f"    posix_spawn and waitpid alone take {floor / theirs:.2f}x"
 
-    bubblewrap = rivals.bubblewrap()
+    bubblewrap = measure.bubblewrap()
     ours, theirs, nono, sandlock, floor = medians(
         fresh, bubblewrap, rivals.nono(), rivals.sandlocked(), bare, rounds=100, pause=SETTLE
     )

@@ -1,6 +1,7 @@
 """Interleaved timing, a private daemon to time, and the table of results."""
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 import agentcell
 
 BIN, TOP = Path(sys.executable).parent, Path(__file__).parent.parent
+TRUE = "/usr/bin/true"
 OPENS, CALLS = "os.close(os.open({0!r}, 0)); os.stat({0!r})", 20_000
 
 
@@ -88,6 +90,12 @@ def loop(body: str, rounds: int) -> list[str]:
 
 def launch(*argv: str | Path) -> Callable[[], object]:
     return lambda: subprocess.run(argv, capture_output=True, stdin=subprocess.DEVNULL, check=True)
+
+
+def bubblewrap() -> Callable[[], object]:
+    links = [word for name in ("bin", "lib", "lib64") for word in ("--symlink", f"usr/{name}", f"/{name}")]
+    root = ["--ro-bind", "/usr", "/usr", *links, "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+    return launch(str(shutil.which("bwrap")), "--unshare-all", "--die-with-parent", *root, TRUE)
 
 
 @contextmanager

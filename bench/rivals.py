@@ -1,20 +1,11 @@
 """Launching `true` in other sandboxes, each as its own documents show."""
 
-import shutil
 import sys
 from collections.abc import Callable
 
 import nono_py
 import sandlock
-from measure import launch
-
-TRUE = "/usr/bin/true"
-
-
-def bubblewrap() -> Callable[[], object]:
-    links = [word for name in ("bin", "lib", "lib64") for word in ("--symlink", f"usr/{name}", f"/{name}")]
-    root = ["--ro-bind", "/usr", "/usr", *links, "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
-    return launch(str(shutil.which("bwrap")), "--unshare-all", "--die-with-parent", *root, TRUE)
+from measure import TRUE
 
 
 def nono() -> Callable[[], object]:

@@ -5,7 +5,8 @@ processes run beside the kernel lab. Tests marked `timing` measure CPU time or r
 when nothing heavy is left. Every job runs even if another has failed, and its output is printed when it ends.
 
 Under root, an ordinary user runs every test that one can. Root runs the tests that need root or the checkout, and
-repeats those marked `also_as_root`, in which a daemon of root's does something else.
+repeats those marked `also_as_root`, in which a daemon of root's does something else. The tests of
+images run once more with subordinate ids, and the guard tests once more with every cell as the root of an image.
 """
 
 import argparse
@@ -25,6 +26,8 @@ WORKERS = f"--numprocesses {min(len(os.sched_getaffinity(0)) + 1, 8)} --dist loa
 FOR_USER = "not root and not checkout" if ROOT else "not root"
 FOR_ROOT = "(root or checkout or also_as_root)"
 OTHER_PYTHONS = "tests/end_to_end/test_other_pythons.py"
+IN_IMAGE, GUARDS = "AGENTCELL_TEST_IN_IMAGE=1", "@tests/roots/guards.txt"
+GATE_GUARDS = "tests/net/test_gate.py tests/net/test_http.py tests/net/test_secrets.py"
 # What `make check-fast` runs: the cell, the protocol, the clients' common paths, and the tests that need no cell.
 FAST = """
     tests/common tests/fuzzing tests/git tests/plan tests/protocol tests/server/test_bad_input.py
@@ -56,6 +59,12 @@ def as_user(name: str, marks: str, arguments: str) -> Job:
     return Job(name, f"scripts/unprivileged 61000 {command}" if ROOT else command)
 
 
+def with_ids(name: str, marks: str, arguments: str, variable: str = "") -> Job:
+    """As a user who has subordinate ids. Only root can see to that, so anyone else runs it with the ids they have."""
+    command = f"env {variable} {pytest(name, f'{FOR_USER} and {marks}', arguments).command}"
+    return Job(name, f"SUBORDINATE_IDS=1 scripts/unprivileged 61000 {command}" if ROOT else command)
+
+
 def as_root(name: str, marks: str, arguments: str) -> Lane:
     return [pytest(f"{name}, as root", f"{FOR_ROOT} and {marks}", arguments)] if ROOT else []
 
@@ -65,6 +74,7 @@ def rounds(scope: str) -> list[Round]:
         return [[[LINT], [pytest("chosen tests", "not timing", f"{WORKERS} {' '.join(FAST.split())}")]]]
     main = f"tests --ignore {OTHER_PYTHONS}"
     builds = [
+        Job("making images", "scripts/make-images .venv/images"),
         *([Job("installing a wheel", 'scripts/stage "$STAGE"')] if ROOT else []),
         Job("installing two agents", f"scripts/install-agents {'$STAGE/' * ROOT}.venv/agents claude codex"),
         Job("other Pythons", f"{PYTEST} {OTHER_PYTHONS}"),
@@ -78,12 +88,21 @@ def rounds(scope: str) -> list[Round]:
                 as_user("network", "not timing", "tests/net"),
                 *as_root("network", "not timing", "tests/net"),
                 as_user("agents", "not timing", "tests/agents"),
+                with_ids("the gate, as an image's root", "not timing", GATE_GUARDS, IN_IMAGE),
             ],
             [Job("extras", f"{PYTEST} tests/clients/extras"), *as_root("tests", "not timing", main)],
         ],
         [
+            [with_ids("subordinate ids", "not timing", "tests/roots tests/images")] * ROOT,
+            [with_ids("guards, as an image's root", "not timing", GUARDS, IN_IMAGE)],
+        ],
+        [
             [as_user("timing", "timing", main)],
-            [*as_root("timing", "timing", main), *as_root("network timing", "timing", "tests/net")],
+            [
+                *as_root("timing", "timing", main),
+                *as_root("network timing", "timing", "tests/net"),
+                with_ids("limits, as an image's root", "timing", f"tests/roots {GUARDS}", IN_IMAGE),
+            ],
         ],
     ]
 
