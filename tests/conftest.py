@@ -10,7 +10,7 @@ from agentcelld.kernel import subids
 from agentcelld.plan import shortage
 from agentcelld.protocol.caller import places
 from agentcelld.protocol.caller.keys import CALLER_VARIABLES
-from support import BIN, OLD_DOCKER, ROOT, Daemon, host
+from support import BIN, IN_IMAGE, OLD_DOCKER, ROOT, Daemon, host
 from support.mounts import has_own_shm, leave_the_hosts
 from support.roots import HAS_USERS, IN_AN_IMAGE
 from support.screens import Screen
@@ -62,7 +62,7 @@ def daemon():
         (place / "registries.conf").write_text("unqualified-search-registries = []")  # No test pulls from outside.
         patch.setenv("CONTAINERS_REGISTRIES_CONF", str(place / "registries.conf"))
         patch.setenv("DAEMON_SECRET", "hunter2")
-        in_an_image = [BIN / "python", "-c", IN_AN_IMAGE] * ("AGENTCELL_TEST_IN_IMAGE" in os.environ)
+        in_an_image = [BIN / "python", "-c", IN_AN_IMAGE] * IN_IMAGE
         shared = Daemon(place / "pool.sock", wrapper=in_an_image)
         try:
             yield shared

@@ -137,7 +137,8 @@ class Factory:
 
     async def mask(self, cell: Cell, spec: JailSpec, masks: list[Mask], files: dict[str, bytes], again: bool) -> None:
         """Make the mounts that hide files, in a cell that has been sealed."""
-        request = MaskRequest(spec.ids if spec.change_user else None, masks, files, again, spec.has_privileged_commands)
+        ids = spec.ids if spec.change_user else None
+        request = MaskRequest(ids, masks, files, again, spec.has_privileged_commands, bool(spec.users))
         with _mounting("hide its files"):
             if failure := await self._mount_in(cell, Role.MASKER, request, await cell.namespaces()):
                 raise Unsupported(f"cannot hide a file: {failure}", "Hide the folder that holds it.")

@@ -7,9 +7,10 @@ the rest. Without those there is a single id, which owns every file. Layers are 
 import errno
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-from agentcelld.kernel import process
+from agentcelld.kernel import mount, process
 
 NOBODY = 65534
 Pair = tuple[int, int]  # a user and a group
@@ -87,3 +88,18 @@ def new_user_namespace(map_ids: Callable[[int], None], proc: str = "/proc") -> i
     finally:
         for fd in {*ready, *done} - {-1}:
             os.close(fd)
+
+
+def foreign_namespace(proc: str = "/proc") -> int:
+    """A user namespace for `disown`."""
+    uids, gids = ([(number + 1, number, 1)] for number in (os.geteuid(), os.getegid()))
+    return new_user_namespace(partial(write_maps, uids=uids, gids=gids, proc=proc), proc)
+
+
+def disown(tree: int, foreign: int) -> None:
+    """Show the caller's files on a detached tmpfs as nobody's, so that no capability overrides their modes."""
+    try:
+        mount.mount_setattr(tree, mount.ATTR_IDMAP, userns=foreign)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Before Linux 6.3, a tmpfs cannot be idmapped.
+            raise

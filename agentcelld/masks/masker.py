@@ -12,7 +12,7 @@ import stat
 import msgspec
 
 from agentcelld.common.stream import Stream
-from agentcelld.kernel import files, mount, process
+from agentcelld.kernel import files, idmap, mount, process
 from agentcelld.plan.spec import (
     BLANK_FILE,
     CLOSED_FILE,
@@ -37,26 +37,30 @@ def main(daemon: _socket.socket) -> None:
         return
     masking, outcome = _decode(line), Built()
     try:
-        _enter(namespaces := stream.take_fds(2), masking.ids)
+        foreign = _enter(namespaces := stream.take_fds(2), masking)
         for path, content in masking.files.items():
             with open(path, "ab") as file:
                 file.write(content)
         for mask in masking.masks:
-            _apply(mask, masking.again, namespaces[1] if masking.privileged else None)
+            _apply(mask, masking.again, namespaces[1] if masking.privileged else None, foreign)
     except OSError as error:
         outcome = Built("masks", error.errno or 0, f"{error.strerror}, on {error.filename!a}")
     stream.post(msgspec.json.encode(outcome))
 
 
-def _enter(namespaces: list[int], ids: tuple[int, int] | None) -> None:
-    for namespace in namespaces:
-        process.setns(namespace)
-    if ids is not None:
-        process.become(*ids)
+def _enter(namespaces: list[int], masking: MaskRequest) -> int | None:
+    """Returns a namespace for `idmap.disown`, if root in the cell could otherwise read a stand-in."""
+    process.setns(namespaces[0])
+    if masking.ids is not None:
+        process.become(*masking.ids)
+    is_needed = masking.has_users and any(mask.stand_ins for mask in masking.masks)
+    foreign = idmap.foreign_namespace() if is_needed else None
+    process.setns(namespaces[1])
     os.umask(0)
+    return foreign
 
 
-def _apply(mask: Mask, again: bool, namespace: int | None) -> None:
+def _apply(mask: Mask, again: bool, namespace: int | None, foreign: int | None) -> None:
     """`namespace` is the cell's, if its commands could enter the folder in which stand-ins are made."""
     path = os.fsdecode(mask.dst)
     try:
@@ -68,7 +72,7 @@ def _apply(mask: Mask, again: bool, namespace: int | None) -> None:
     try:
         if not (files.is_mount_root(target) and (again or mask.how == "pin")):
             with mount.in_copy_of(namespace if mask.how == "stand_in" else None):
-                tree = _cover_for(mask, path, stat.S_ISDIR(os.fstat(target).st_mode))
+                tree = _cover_for(mask, path, stat.S_ISDIR(os.fstat(target).st_mode), foreign)
             try:
                 mount.move_mount(tree, path)
             finally:
@@ -79,7 +83,7 @@ def _apply(mask: Mask, again: bool, namespace: int | None) -> None:
         os.close(target)
 
 
-def _cover_for(mask: Mask, path: str, folder: bool) -> int:
+def _cover_for(mask: Mask, path: str, folder: bool, foreign: int | None) -> int:
     if mask.how == "pin":
         return mount.open_tree(path)
     if mask.how == "read":
@@ -90,6 +94,8 @@ def _cover_for(mask: Mask, path: str, folder: bool) -> int:
         tree = mount.open_tree(CLOSED_FOLDER if folder else BLANK_FILE if mask.how == "blank" else CLOSED_FILE)
     else:
         tree = _stand_ins(mask)
+        if foreign is not None:
+            idmap.disown(tree, foreign)
     mount.mount_setattr(tree, mount.ATTR_RDONLY)
     return tree
 

@@ -305,6 +305,7 @@ class MaskRequest(Struct):
     files: dict[str, bytes]  # to add to files on the cell's own tmpfs, before any command has run
     again: bool  # leave alone what is still mounted
     privileged: bool = False  # as in `JailSpec.has_privileged_commands`
+    has_users: bool = False
 
 
 class HeldMount(Struct, array_like=True):

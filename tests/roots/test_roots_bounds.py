@@ -85,8 +85,17 @@ def test_hidden_files_and_the_state_folder_stay_unread(tmp_path):
         assert attempt("open('/work/key.pem')", cell) == errno.EACCES
         assert sh("ln -sf /work/key.pem /etc/passwd; cat /work/other", cell) == "other"
     state = places.state_folder()
-    assert sh(f"ls -A {state} | wc -l", image=DEBIAN, bind_ro=os.path.dirname(state)) == "0\n"
-    assert "images" in os.listdir(state)
+    assert attempt(f"os.listdir('{state}')", image=DEBIAN, bind_ro=os.path.dirname(state)) == errno.EACCES
+
+
+def test_a_running_command_cannot_read_what_is_hidden_later(repo):
+    (repo / "untracked").write_text("secret")
+    with agentcell.Cell(image=DEBIAN, project=repo, allow_history=True) as cell:
+        running = cell.spawn(["sh", "-c", "cat file; read go; cat file untracked 2>&1"], text=True)
+        assert running.stdout.readline() == "1\n"
+        cell.tighten(hide=["file", "untracked"])
+        running.stdin.close()
+        assert running.stdout.read().count("Permission denied") == 2
 
 
 def test_a_decision_on_exec_cannot_be_undone_through_proc():

@@ -11,7 +11,9 @@ import pytest
 import agentcell
 from agentcell import ALLOW, DENY
 from agentcelld.kernel.syscall_table import NUMBERS
-from support import ROOT, attempt, host
+from support import IN_IMAGE, ROOT, attempt, host
+
+UID = 0 if IN_IMAGE else 1000
 
 pytestmark = pytest.mark.needs("gcc")
 
@@ -73,7 +75,7 @@ def test_socketcall_is_judged_by_its_arguments(make, policy):
 def test_a_denied_call_is_denied_in_every_form(make, policy):
     calls = [("ipc", SHMGET, 0, 4096, 0o600), ("socketcall", ACCEPT, [99, 0, 0]), ("socketcall", BIND, [99, 0, 0])]
     calls += [("getuid",), ("getuid32",), ("ipc", 2 << 16 | SHMGET, 0, 4096, 0o600)]
-    assert make(*calls, **policy) == [0, -errno.EBADF, -errno.EBADF, 1000, 1000, 1]
+    assert make(*calls, **policy) == [0, -errno.EBADF, -errno.EBADF, UID, UID, 1]
     denied = make(*calls, deny_syscall=["shmget", "accept", "bind", "getuid"], **policy)
     assert denied == [-errno.EPERM] * 5 + [-errno.ENOSYS]
 
@@ -109,7 +111,7 @@ def test_exec_is_decided(make, program):
 
     again = ["again", str(NUMBERS["i386"]["getuid32"]), ","]
     calls = [("execve", "/bin/echo", ["echo", "7"], 0), ("execve", program, again, 0)]
-    assert make(*calls, decide=decide) == [-errno.EPERM, 1000]
+    assert make(*calls, decide=decide) == [-errno.EPERM, UID]
     assert seen[1:] == [["echo", "7"], again]
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import agentcell
 from agentcell import ALLOW, AUDIT, DENY, KILL, aio
-from support import SLOWNESS, Sleep, attempt, eventually, sh
+from support import IN_IMAGE, SLOWNESS, Sleep, attempt, eventually, sh
 
 
 def unless(word, verdict=DENY):
@@ -26,7 +26,7 @@ def test_the_callback_sees_each_program_with_its_arguments(tmp_path):
     odd = os.fsdecode(b"\xff\n")
     options = {"decide": lambda event: events.append(event) or ALLOW, "workspace": tmp_path, "text": True}
     result = agentcell.run(["sh", "-c", './script "" "$0"', odd], **options)
-    assert (result.stdout, result.layers[-1]) == ("2\n", "supervisor")
+    assert (result.stdout, "supervisor" in result.layers) == ("2\n", True)
     assert [(event.kind, event.rule, event.path, event.argv[-2:]) for event in events] == [
         ("exec", "allow", events[0].path, ['./script "" "$0"', odd]),
         ("exec", "allow", "/home/agent/script", ["", odd]),
@@ -102,10 +102,10 @@ def test_some_things_cannot_be_allowed_and_other_layers_still_hold():
     with agentcell.Cell(ask=True, decide=lambda event: events.append(event) or ALLOW, decide_on=["syscall"]) as cell:
         assert attempt("libc.unshare(0x10000000); raise OSError(ctypes.get_errno(), '')", cell) == errno.EPERM
         assert attempt("fcntl.ioctl(os.openpty()[1], 0x5412, b'x')", cell) == errno.EPERM
-        assert attempt("os.chroot('/tmp')", cell) == errno.EPERM  # It has no capability.
+        assert attempt("os.chroot('/tmp')", cell) == (None if IN_IMAGE else errno.EPERM)  # It needs a capability.
         assert attempt("libc.ptrace(16, 1, 0, 0); raise OSError(ctypes.get_errno(), '')", cell) == errno.EPERM
         assert attempt("assert libc.ptrace(0, 0, 0, 0) == 0", cell) is None
-        assert "CapPrm:\t0000000000000000" in sh("cat /proc/self/status", cell)
+        assert IN_IMAGE or "CapPrm:\t0000000000000000" in sh("cat /proc/self/status", cell)
         assert "CapPrm:\t0000000000000000" in sh("cat /proc/$PPID/status", cell)
     assert [event.rule for event in events] == ["deny", "deny", "ask", "ask", "ask"]
     assert (events[2].text, events[3].text) == ("chroot('/tmp')", "ptrace(PTRACE_ATTACH, 1, 0x0, 0x0)")
@@ -243,7 +243,7 @@ def test_the_arguments_that_were_judged_are_the_ones_that_run(tmp_path):
 def test_where_arguments_cannot_be_checked_the_program_is_denied():
     traced = "libc.ptrace(0, 0, 0, 0); os.execv('/bin/true', ['true'])"
     assert attempt(traced, allow_syscall="ptrace", decide=lambda _: ALLOW) == errno.EPERM
-    assert attempt("open('/proc/self/mem', 'wb')", decide=lambda _: ALLOW) == errno.EACCES
+    assert attempt("open('/proc/self/mem', 'wb')", decide=lambda _: ALLOW) in (errno.EACCES, errno.EROFS)
     assert attempt("open('/proc/self/mem', 'wb')") is None
 
 

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import pytest
 
 import agentcell
-from support import ABI, BIN, Daemon, attempt, sh, using_landlock
+from support import ABI, BIN, IN_IMAGE, Daemon, attempt, sh, using_landlock
 
 pytestmark = pytest.mark.also_as_root
 
@@ -85,7 +85,7 @@ def holds(program, cell=None, **policy):
 def test_under_a_read_only_grant(abi, tmp_path, serve):
     """They are made after the cell. One grant lies in the cell's /tmp, whose Landlock rule must not open them."""
     with agentcell.Cell(bind_ro=[f"{tmp_path}:/g", f"{tmp_path}:/tmp/g"]) as cell:
-        assert ("supervisor" in cell.layers) == (abi < 9)
+        assert ("supervisor" in cell.layers) == (abi < 9 or IN_IMAGE)
         _, count = serve(f"{tmp_path}/")
         program = """
 os.symlink('/g', 'link'); os.chdir('/tmp'); folder = os.open('/g', os.O_PATH)

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import agentcell
-from support import attempt, sh
+from support import IN_IMAGE, attempt, sh
 
 # Random calls on a few names. It prints each outcome, and in the end the tree.
 RANDOM_CALLS = """
@@ -72,7 +72,7 @@ def test_random_calls(supervised, tmp_path, seed):
     (tmp_path / "plain").mkdir()
     argv = ["python3", "-Ic", RANDOM_CALLS, str(seed)]
     plain = agentcell.run(argv, project=tmp_path / "plain", include_protected=True)
-    assert "supervisor" not in plain.layers and plain.stderr == b""
+    assert ("supervisor" in plain.layers) == IN_IMAGE and plain.stderr == b""
     assert json.loads(supervised.run(argv).stdout) == json.loads(plain.stdout)
 
 

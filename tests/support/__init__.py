@@ -19,6 +19,9 @@ BIN = Path(sys.executable).parent
 TOP = Path(__file__).parents[2]
 ABI = landlock.abi()
 ROOT = os.geteuid() == 0
+IN_IMAGE = (
+    "AGENTCELL_TEST_IN_IMAGE" in os.environ
+)  # Every cell of the shared daemon has an image, and runs as its root.
 SLOWNESS = int(os.environ.get("AGENTCELL_TEST_SLOWNESS", "1"))  # for emulated machines
 
 

@@ -14,9 +14,11 @@ from agentcelld.cell.monitor.scratch import options_of
 from agentcelld.changes.fs.copying import copy_tree
 from agentcelld.common.removal import remove_tree
 from agentcelld.common.stream import close_all
-from agentcelld.kernel import mount, process
+from agentcelld.kernel import idmap, mount, process
 from agentcelld.plan.spec import (
     CACHE_LAYERS,
+    CLOSED_FILE,
+    CLOSED_FOLDER,
     STAND_INS,
     Build,
     Cover,
@@ -36,12 +38,13 @@ class Template:
 
     def __init__(self) -> None:
         self._namespace = self._writable = -1
+        self.foreign = -1  # for `idmap.disown`, where commands can have capabilities
         self._steps: tuple[Step, ...] = ()
         self._sources: dict[System, tuple[int, int]] = {}
         self._version = (-1, -1)
 
     def descriptors(self) -> list[int]:
-        return [self._namespace, self._writable]
+        return [self._namespace, self._writable, *[self.foreign] * (self.foreign >= 0)]
 
     def enter(self, steps: tuple[Step, ...], build: Build, procfs: int, is_in_copy: bool) -> None:
         """From among the host's mounts, in the copy of /etc. `is_in_copy`: the thread has its own mount namespace."""
@@ -57,7 +60,7 @@ class Template:
         process.setns(self._namespace)
 
     def _build(self, steps: tuple[Step, ...], procfs: int) -> None:
-        close_all([fd for fd in self.descriptors() if fd >= 0])
+        close_all([fd for fd in (self._namespace, self._writable) if fd >= 0])
         self._namespace = os.open("thread-self/ns/mnt", os.O_RDONLY, dir_fd=procfs)
         mount.mount("", "/", flags=mount.MS_REC | mount.MS_PRIVATE)
         # On top of the old root, the new one hides nothing: absolute paths still reach the host.
@@ -73,6 +76,10 @@ class Template:
             else:
                 make(step)
         os.close(etc_copy)
+        for mask in (CLOSED_FOLDER, CLOSED_FILE) if self.foreign >= 0 else ():
+            idmap.disown(tree := mount.open_tree(mask[1:]), self.foreign)
+            mount.move_mount(tree, mask[1:])
+            os.close(tree)
         mount.mount_setattr(root, mount.ATTR_RDONLY | mount.ATTR_NOSUID)
         os.close(root)
         # The kernel makes a new /proc only where a whole one is visible. Each cell takes this one off.

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from agentcelld.cell.monitor.root import Template
 from agentcelld.cell.monitor.unsealed import UnsealedThread
-from agentcelld.kernel import mount, net, process, procfs
+from agentcelld.kernel import idmap, mount, net, process, procfs
 from agentcelld.plan.spec import JailSpec
 from agentcelld.supervisor.attempts.network import watch_lookups
 
@@ -37,6 +37,9 @@ class Slot:
                 self._take_identity(spec)
                 step = "root"
                 self._enter_own_procfs()
+                if spec.users:
+                    step = "namespaces"
+                    self.template.foreign = idmap.foreign_namespace(".")
             step = "namespaces"
             if spec.own_network and self._untouched is None:
                 self._enter_new_network()
