@@ -17,8 +17,8 @@ from agentcelld.plan.limits import GET_CGROUP, Limits
 from agentcelld.plan.repository import find_repository
 from agentcelld.plan.restrictions import WatchedMount
 from agentcelld.plan.snapshot import HostSnapshot
-from agentcelld.plan.spec import GET_IDS, Grant, JailSpec
-from agentcelld.protocol.errors import InvalidPolicy, Unsupported
+from agentcelld.plan.spec import Grant, JailSpec
+from agentcelld.protocol.errors import GET_IDS, InvalidPolicy, Unsupported
 from agentcelld.protocol.policy import Policy
 
 MAX_GRANTS = 512

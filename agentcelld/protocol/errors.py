@@ -9,6 +9,11 @@ INVALID_PARAMS = -32602
 INTERNAL_ERROR = -32603
 REFUSED = -32000
 
+GET_IDS = (
+    "For real users, install `newuidmap` (the package uidmap), have root give you 65,536 ids in /etc/subuid and "
+    "/etc/subgid, and run `agentcell stop`."
+)
+
 
 class Error(Exception):
     """AgentCell failed or refused. A command that fails is a result, not an error."""

@@ -105,8 +105,8 @@ def test_some_things_cannot_be_allowed_and_other_layers_still_hold():
         assert attempt("os.chroot('/tmp')", cell) == (None if IN_IMAGE else errno.EPERM)  # It needs a capability.
         assert attempt("libc.ptrace(16, 1, 0, 0); raise OSError(ctypes.get_errno(), '')", cell) == errno.EPERM
         assert attempt("assert libc.ptrace(0, 0, 0, 0) == 0", cell) is None
-        assert IN_IMAGE or "CapPrm:\t0000000000000000" in sh("cat /proc/self/status", cell)
-        assert "CapPrm:\t0000000000000000" in sh("cat /proc/$PPID/status", cell)
+        for process in ("self", "$PPID"):
+            assert f"CapPrm:\t{0x405FB * IN_IMAGE:016x}" in sh(f"cat /proc/{process}/status", cell)
     assert [event.rule for event in events] == ["deny", "deny", "ask", "ask", "ask"]
     assert (events[2].text, events[3].text) == ("chroot('/tmp')", "ptrace(PTRACE_ATTACH, 1, 0x0, 0x0)")
 

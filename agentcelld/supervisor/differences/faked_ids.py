@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from agentcelld.kernel import procfs
 from agentcelld.kernel.compat import ID_ARGUMENTS
-from agentcelld.plan.spec import GET_IDS
+from agentcelld.protocol.errors import GET_IDS
 from agentcelld.supervisor.notification import Handler, Notification, signed
 
 _STAYS_ROOT = (

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from agentcell._rpc.waiting import blocking, run_blocking
 from agentcell.cli.daemon import call, running_daemon
 from agentcell.cli.output import FAILED
 from agentcelld.protocol.caller import flags
-from agentcelld.protocol.errors import Error, Unsupported, printable
+from agentcelld.protocol.errors import GET_IDS, Error, Unsupported, printable
 
 _NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
 # Each with the ABI from which Landlock closes them, and a policy that would otherwise show them.
@@ -76,6 +77,7 @@ def _examine(connection: Connection) -> Iterator[Check]:
     yield _supervisor(connection)
     yield from _limits(connection)
     yield _gate(connection)
+    yield _images(connection)
     yield from _helper(connection)
 
 
@@ -141,6 +143,23 @@ def _gate(connection: Connection) -> Check:
         return Check("gate", "ok", "an allowed name was found, and another was not")
     gap = "without NAT, a cell cannot listen on an allowed port, and `:*` needs the proxy for most ports"
     return Check("gate", "weaker", gap, "Load the kernel modules nft_chain_nat and nft_redir.")
+
+
+def _images(connection: Connection) -> Check:
+    """An empty tree with the host's programs in it stands for an image."""
+    programs = [path for path in ("/usr", "/bin", "/lib", "/lib64", "/nix/store") if os.path.exists(path)]
+    with tempfile.TemporaryDirectory() as root:
+        os.mkdir(f"{root}/usr")
+        try:
+            line = "touch /file && chown 5 /file && stat -c %u /file"
+            tried = _shell(connection, line, rootfs=root, writable_root=True, bind_ro=programs)
+        except Error as error:
+            return Check("images", "optional", error.message, error.remedy)
+    if tried["stdout"] == "5\n":
+        return Check("images", "ok", "the root of a writable root gave a file to another user")
+    if tried["exit_code"]:
+        return Check("images", "missing", "a writable root could not be written to", "Please report this.")
+    return Check("images", "weaker", "all the users of an image share a single id, and owners are faked", GET_IDS)
 
 
 def _helper(connection: Connection) -> Iterator[Check]:
