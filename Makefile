@@ -44,7 +44,7 @@ bench: setup
 	$(BIN)/python bench/run.py
 	$(BIN)/python bench/gate.py
 	scripts/system-packages uidmap mmdebstrap umoci apt-utils
-	PACKAGE_LIST=bench/packages.txt scripts/system-packages podman crun
+	PACKAGE_LIST=bench/packages.txt scripts/system-packages podman crun runc
 	scripts/make-images .venv/images
 	$$([ "$$(id -u)" != 0 ] || echo env SUBORDINATE_IDS=1 scripts/unprivileged 61000) $(BIN)/python bench/images.py
 	$(BIN)/python bench/helper.py

@@ -17,6 +17,7 @@ import agentcell
 
 SETTLE = 0.03
 CELLS, CHANGED_FILES = 100, 10_000
+RUNTIME = "runc" if os.path.isdir("/sys/fs/cgroup/unified") else "crun"  # crun refuses the hybrid layout of cgroups.
 DOCKERFILE = """
 FROM small
 RUN mkdir /data && for name in $(seq 800); do head -c 1M /dev/urandom >/data/$name; done
@@ -29,8 +30,8 @@ def in_cell(**policy: Any) -> Callable[[], object]:
 
 @contextmanager
 def podman(scratch: Path) -> Iterator[Callable[[], object] | None]:
-    """It has storage of its own, no network and no cgroup, which is as little as it can do."""
-    start = ["podman", "--root", f"{scratch}/podman", "--runroot", f"{scratch}/run", "--runtime", "crun"]
+    """It has storage of its own and no network, which is as little as it can do."""
+    start = ["podman", "--root", f"{scratch}/podman", "--runroot", f"{scratch}/run", "--runtime", RUNTIME]
     start += ["--tmpdir", f"{scratch}/tmp", "--events-backend", "none", "--cgroup-manager", "cgroupfs"]
     if not shutil.which("podman"):
         yield None
@@ -38,7 +39,7 @@ def podman(scratch: Path) -> Iterator[Callable[[], object] | None]:
     agentcell.images.export("large", archive := scratch / "large.tar")
     try:
         loaded = subprocess.check_output([*start, "pull", "-q", f"oci-archive:{archive}"], text=True).split()[-1]
-        yield launch(*start, "run", "--rm", "--network", "none", "--cgroups", "disabled", loaded, TRUE)
+        yield launch(*start, "run", "--rm", "--network", "none", loaded, TRUE)
     finally:
         subprocess.run([*start, "rmi", "--all", "--force"], stdout=subprocess.DEVNULL, check=False)
         subprocess.run([*start, "system", "migrate"], check=False)  # This ends the process that holds its namespace.
@@ -51,7 +52,7 @@ def starting(scratch: Path) -> Iterator[Row | str]:
     with podman(scratch) as container:
         if container:
             ours, theirs = medians(fresh, container, rounds=20, pause=SETTLE)
-            yield Row("true in a fresh cell from a 1 GB image", ours, "ms", 0.1, ("podman", theirs))
+            yield Row("true in a fresh cell from a 1 GB image", ours, "ms", 0.1, (f"podman with {RUNTIME}", theirs))
     with agentcell.Cell(image="large") as cell:
         cell.run(["sh", "-c", f"mkdir /work; cd /work; for name in $(seq {CHANGED_FILES}); do echo $name >$name; done"])
         snapshot = cell.snapshot()
