@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from agentcelld.changes import stored_policy
 from agentcelld.changes.storage.host_folders import follow_renames
-from agentcelld.changes.storage.states import State
+from agentcelld.changes.storage.states import WITHOUT_OWN_CHANGES, State
 from agentcelld.changes.storage.store import Changeset, Root, Store
 from agentcelld.changes.workers import Workers
 from agentcelld.kernel.idmap import HostIds
@@ -67,7 +67,8 @@ def _basis(base: Changeset) -> Basis | None:
     header = base.header
     if header.policy is None:
         return None
-    uppers = tuple((one.src, tuple(map(os.path.realpath, base.uppers(one.src)))) for one in header.folders)
+    first = base.state in WITHOUT_OWN_CHANGES  # Nothing stands on its own layer, so that may be removed.
+    uppers = tuple((one.src, tuple(map(os.path.realpath, base.uppers(one.src)[first:]))) for one in header.folders)
     return Basis(uppers=uppers, scratch=base.scratch())
 
 

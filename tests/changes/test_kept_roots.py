@@ -67,6 +67,16 @@ def test_owners_hold_for_a_user_who_owns_the_grants(tmp_path):
             assert sh(look, base=ident, user="root") == before == "33 644\n33 4755\n0 644\n0 4755\n"
 
 
+def test_owners_are_right_after_the_daemon_was_killed(start_daemon, tmp_path):
+    daemon, look = start_daemon("--size", "0"), "stat -c %u /tmp/own /tmp"
+    with agentcell.Cell(image=IMAGE, user="www-data", project=tmp_path, changes="keep") as cell:
+        sh("touch /tmp/own", cell)
+        daemon.process.kill()
+        daemon.process.wait()
+    start_daemon("--size", "0")
+    assert sh(look, base=cell.changeset, user="root") == ("33\n0\n" if has_users() else "0\n0\n")
+
+
 def test_nothing_is_left(start_daemon, tmp_path, monkeypatch):
     def left():
         return [name for name in (state / "changes").iterdir() if name.suffix != ".lock"]
