@@ -75,7 +75,7 @@ class OpenChangeset:
         layers = []
         for layer in plan.spec.root_layers:
             copy = swapped_path(layer.src, users.owner) if layer.kind == "root" else layer.src
-            if not os.path.isdir(copy):  # noqa: ASYNC240
+            if not os.path.isdir(copy):
                 await self._workers.call("swap", Swap(layer=layer.src, owner=users.owner), NoneType)
             layers.append(replace(layer, src=copy))
         return dataclasses.replace(plan, spec=replace(plan.spec, root_layers=tuple(layers)))

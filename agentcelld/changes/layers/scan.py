@@ -169,13 +169,12 @@ class _Scan:
         assert theirs and ours
         if (mark := self._uppers[layer].attribute(path, EDITED)) is not None:
             return mark == b"y"
-        if theirs.st_atime_ns == ours.st_atime_ns:
-            return True
+        if ours.st_atime_ns <= self._header.since_ns:  # A later time could be that of a new file too.
+            return theirs.st_atime_ns == ours.st_atime_ns
         if self._header.snapshot:  # Its files are copies, whose times of birth tell nothing.
             return False
         folder, name = self._uppers[layer].at(path)
-        was_read = ours.st_atime_ns > self._header.since_ns
-        return was_read and theirs.st_atime_ns < files.birth_time(name, folder, follow_links=False)
+        return theirs.st_atime_ns < files.birth_time(name, folder, follow_links=False)
 
     def _resolve(self, place: _Place) -> tuple[int, os.stat_result | None, list[int], bool]:
         """The top layer that has it, what is there, the layers that add to it as a folder, and whether that is all."""

@@ -19,7 +19,7 @@ def test_the_public_names():
         *("run", "Cell", "Process", "Result", "Job", "aio", "Error", "FileError", "Busy", "CellLost", "Conflict"),
         *("Change", "Changes", "Changeset", "ChangesetInfo", "changesets", "RefMove", "Denial", "HeldBack"),
         *("Denied", "InvalidPolicy", "InvalidRequest", "NotFound", "Unresponsive", "Unsupported"),
-        *("stage", "Pipeline", "PipelineResult", "map", "Outcome", "images"),
+        *("stage", "Pipeline", "PipelineResult", "map", "Outcome", "images", "Snapshot", "import_changeset"),
         *("ALLOW", "AUDIT", "DENY", "KILL", "deny", "Event", "Verdict"),
     }
     values = [getattr(agentcell, name) for name in dir(agentcell)]
