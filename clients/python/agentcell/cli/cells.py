@@ -16,6 +16,10 @@ from agentcelld.protocol.errors import InvalidRequest, NotFound, printable
 
 def create(parsed: flags.Arguments) -> int:
     params = policy_params(parsed.policy)
+    if reference := params["policy"].get("image"):
+        from agentcell.cli.image import ask
+
+        ask("resolve", image=reference)  # Creating the cell would fetch it too, but show no progress.
     connection = run_blocking(daemon.connect(blocking, places.socket_path()))
     print(call(connection, "cell.create", **params, name=parsed.options.get("name"), detached=True)["name"])
     return 0
