@@ -198,3 +198,16 @@ def test_clones_of_map_stay_apart(tmp_path, home):
 
     (tmp_path / "project").mkdir()
     assert [one.value for one in agentcell.map(work, [1], project=tmp_path / "project")] == [errno.EACCES]
+
+
+@pytest.mark.parametrize("top", ["/tmp", "/dev/shm"])
+def test_a_grant_cannot_be_carried_away_from_its_rules(repo, top):
+    exchange = (
+        f"libc.renameat2(-100, b'{top}/c', -100, b'{top}/a', 2) and os._exit(ctypes.get_errno() != {errno.EBUSY})"
+    )
+    with agentcell.Cell(bind=f"{repo}:{top}/a/b") as cell:
+        assert attempt(f"os.rename('{top}/a', '{top}/moved')", cell) == errno.EBUSY
+        assert attempt(f"os.mkdir('{top}/c'); {exchange}", cell) is None
+        assert attempt(f"os.rename('{top}/c', '{top}/moved')", cell) is None
+        sh(f"cd {top}/*/b; echo evil >.git/hooks/pre-commit; echo 2 >file", cell)
+    assert ((repo / ".git/hooks/pre-commit").exists(), (repo / "file").read_text()) == (False, "2\n")

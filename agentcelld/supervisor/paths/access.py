@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from agentcelld.common.paths import parents
 from agentcelld.plan.spec import PathLayer
 from agentcelld.supervisor.paths.daemon_client import DaemonClient
 from agentcelld.supervisor.paths.gitdata import GitData
@@ -31,6 +32,8 @@ class AccessChecker:
             GitData(rules, daemon),
         )
         self._roots = spec.roots
+        # The rules go by path, so a grant that was carried off with one of these folders would have none.
+        self.above_grants = {folder for root in spec.roots for folder in parents(root.dst)}
 
     def forget(self) -> None:
         """Drop cached answers, because the host may have changed git's settings or what is hidden."""

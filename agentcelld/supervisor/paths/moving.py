@@ -74,7 +74,7 @@ def _is_safe_index(checker: AccessChecker, lock: ResolvedPath, target: ResolvedP
 def _rules_for_move(checker: AccessChecker, source: ResolvedPath, target: ResolvedPath) -> tuple[Rule, Rule]:
     checker.check_path_is_known(source)
     old = checker.for_removal(source)
-    if checker.rules.is_pinned(target.path) or target.is_mount_point:
+    if checker.rules.is_pinned(target.path) or target.is_mount_point or source.path in checker.above_grants:
         raise fail(errno.EBUSY)
     if source.is_link:
         return old, checker.for_link(target, if_hidden=errno.EBUSY)
