@@ -110,7 +110,7 @@ def check_links(policy: Policy) -> None:
 def add_grants(layout: Layout, grants: list[Grant], home: str) -> None:
     placed: dict[str, Grant] = {}
     for grant in sorted(grants, key=lambda grant: grant.dst):
-        grant = replace(grant, dst=layout.resolve(grant.dst))  # noqa: PLW2901
+        grant = replace(grant, dst=layout.settle(grant.dst))  # noqa: PLW2901
         _check_destination(grant, None if layout.below else home)
         if (other := placed.setdefault(grant.dst, grant)) != grant:
             raise InvalidPolicy(

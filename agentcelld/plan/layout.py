@@ -10,7 +10,7 @@ import stat
 from collections.abc import Iterator
 from typing import get_args
 
-from agentcelld.common.paths import normalise, parents, rebase
+from agentcelld.common.paths import normalise, parents, rebase, within
 from agentcelld.plan.layer_stack import LayerStack
 from agentcelld.plan.spec import Cover, File, Filesystem, Folder, Grant, Link, Step, System, redacted_copy
 from agentcelld.protocol.errors import InvalidPolicy
@@ -19,6 +19,7 @@ Mounted = System | Filesystem | Grant | Cover
 _MOUNTED = frozenset(get_args(Mounted))  # A lookup here is several times faster than `isinstance`.
 _MOUNTED_LATE = _MOUNTED - {System}  # after the root has become read-only
 _MOST_LINKS = 40
+_MOST_NAMES = 256  # in a path that an image may have chosen. Each is looked up in all its layers.
 
 
 class Layout:
@@ -30,6 +31,7 @@ class Layout:
     def __init__(self, below: LayerStack | None = None) -> None:
         self.nodes: dict[str, Step] = {}
         self.below = below
+        self._redirected: dict[str, str] = {}
 
     def add(self, *steps: Step) -> None:
         for step in steps:
@@ -42,6 +44,12 @@ class Layout:
             del self.nodes[path]
         self.nodes.pop(step.dst, None)
         self.add(step)
+
+    def settle(self, path: str) -> str:
+        """Resolve a grant's destination for good. The grant, or a later step, may cover a link that leads there."""
+        if (place := self.resolve(path)) != path:
+            self._redirected[path] = place
+        return place
 
     def grants(self) -> list[Grant]:
         return [node for node in self.nodes.values() if type(node) is Grant]
@@ -79,8 +87,13 @@ class Layout:
 
         Without `reads_host`, only the links that the layout itself makes are followed.
         """
-        pending, here, followed = path.split("/")[::-1], "/", 0
+        start = max((one for one in self._redirected if within(path, one)), key=len, default="")
+        pending, here = path[len(start) :].split("/")[::-1], self._redirected.get(start, "/")
+        followed = names = 0
         while pending:
+            if self.below and (names := names + 1) > _MOST_NAMES:
+                message = f"{path[:100]} leads through more than {_MOST_NAMES} names in the image"
+                raise InvalidPolicy(message, "Check the image's links, its WORKDIR and its HOME.")
             name = pending.pop()
             candidate = normalise(f"{here}/{name}") if name in ("", ".", "..") else f"{here.rstrip('/')}/{name}"
             target = self._link_at(candidate) if reads_host or candidate in self.nodes else None
