@@ -4,8 +4,9 @@ The monitor of such a cell has all the capabilities of the cell's root. What it 
 fail as the command's own call would, and what it creates has to belong to that command's user.
 """
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from agentcelld.kernel import credentials, process, procfs
 from agentcelld.kernel.idmap import NOBODY
@@ -38,6 +39,8 @@ class Callers:
     def _become(self, thread: int) -> None:
         """With zero, the monitor itself."""
         ids, groups, capabilities = _credentials_of(thread) if thread else (self._owner, [], process.ROOT_CAPABILITIES)
+        if thread and capabilities and not (self._is_single or _is_in_our_namespace(thread)):
+            capabilities = 0
         ids, self._thread = self._owner if self._is_single else ids, thread
         if self._has_switched or (ids, capabilities) != (self._owner, process.ROOT_CAPABILITIES):
             self._switch(ids, groups, capabilities)
@@ -70,3 +73,10 @@ def _credentials_of(thread: int) -> tuple[tuple[int, int], list[int], int]:
     if not effective:
         return (NOBODY, NOBODY), [], 0
     return (int(uids[3]), int(gids[3])), list(map(int, groups)), int(effective[0], 16) & process.ROOT_CAPABILITIES
+
+
+def _is_in_our_namespace(thread: int) -> bool:
+    """Where `unshare` is allowed, anyone can have capabilities in a namespace of their own."""
+    with suppress(OSError):
+        return os.readlink(f"{thread}/ns/user") == os.readlink("thread-self/ns/user")
+    return False

@@ -147,6 +147,26 @@ def test_all_that_is_made_in_a_grant_is_the_hosts_users(tmp_path, own, include_p
     assert owners == [(os.getuid(), os.getgid())] * 10
 
 
+@pytest.mark.users
+def test_another_user_makes_nothing_in_a_grants_open_folders(tmp_path):
+    tmp_path.chmod(0o755)
+    descend = "os.umask(0); os.chdir('/work')\n" + "os.makedirs(d := 'd' * 250, exist_ok=True); os.chdir(d)\n" * 17
+    acts = [descend + "os.mkdir('new')", f"os.open('/work/{'d' * 250}', os.O_TMPFILE | os.O_WRONLY)"]
+    with agentcell.Cell(image=DEBIAN, bind=f"{tmp_path}:/work", include_protected=True) as cell:
+        assert attempt(descend, cell) is None
+        assert [attempt(act, cell, user="nobody") for act in acts] == [errno.EACCES] * 2
+        assert [attempt(act, cell) for act in acts] == [None] * 2
+        sh("rm -r /work/d*", cell)
+
+
+@pytest.mark.users
+def test_a_namespace_of_its_own_gives_a_user_no_rights(tmp_path):
+    act = "assert libc.unshare(0x10000000) == 0; open('/root/key')"
+    with agentcell.Cell(image=DEBIAN, rw=tmp_path, hide="*.pem", allow_syscall=["unshare"]) as cell:
+        sh("echo secret >/root/key", cell)
+        assert (attempt(act, cell, user="nobody"), attempt(act, cell)) == (errno.EACCES, None)
+
+
 @pytest.mark.root
 @pytest.mark.parametrize("include_protected", [False, True])
 def test_set_id_bits_are_free_in_the_root_and_not_on_the_host(tmp_path, include_protected):

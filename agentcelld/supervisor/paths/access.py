@@ -55,11 +55,15 @@ class AccessChecker:
         if any(os.stat(root).st_dev == os.fstat(place.folder).st_dev for root in roots):
             raise fail(errno.ENAMETOOLONG)
 
+    def check_owner(self, place: ResolvedPath) -> None:
+        """Refuse a user whose files there would not be the host's user's."""
+        if place.is_anothers:
+            raise fail(errno.EACCES)
+
     def for_change(self, place: ResolvedPath, if_hidden: int = errno.EROFS) -> Rule:
         """Return the rule for any change to a path. A hidden or read-only path fails with the errno `if_hidden`."""
         self.check_path_is_known(place)
-        if place.is_anothers:
-            raise fail(errno.EACCES)
+        self.check_owner(place)
         if not place.path:
             return PLAIN
         self.hidden.check_change(place, if_hidden)

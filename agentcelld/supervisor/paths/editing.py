@@ -25,6 +25,7 @@ def open_file(
     if checker.hidden.is_hidden(place) and (staged := checker.hidden.open_hidden(call, place, flags)) is not None:
         return answer_with_fd(call, staged, flags)
     if flags & os.O_TMPFILE == os.O_TMPFILE:
+        checker.check_owner(place)
         return answer_with_fd(call, opener.create(call, place, flags, mode), flags)
     if not place.found and flags & os.O_CREAT:
         return _create(checker, opener, call, place, flags, mode)
@@ -60,6 +61,7 @@ def make_folder(checker: AccessChecker, place: ResolvedPath, mode: int, umask: i
         raise fail(errno.EEXIST)
     if checker.held_back.absent.get(place.path):
         return checker.held_back.uncover(place.path)
+    checker.check_owner(place)
     rule = checker.for_new(place, is_folder=True) if place.path else PLAIN
     if rule.kind == "held" and rule.is_top(place.path):
         return checker.held_back.make(place, rule, "folder", mode & ~umask)
