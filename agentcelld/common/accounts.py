@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 MOST_GROUPS = 256  # as in native/init/init.h
+LARGEST_ACCOUNTS = 2**22  # bytes of either file
 
 _LARGEST_ID = 2**32 - 2
 

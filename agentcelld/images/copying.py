@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import astuple, replace
 
-from agentcelld.common.accounts import NoSuchAccount, find_account
+from agentcelld.common.accounts import LARGEST_ACCOUNTS, NoSuchAccount, find_account
 from agentcelld.images.bounds import shown
 from agentcelld.images.layers import WHITEOUT_PREFIX
 from agentcelld.images.merged import Merged, content_of
@@ -27,7 +27,6 @@ from agentcelld.protocol.images import Copy
 
 Files = Iterable[tuple[Entry, Iterable[bytes]]]
 
-_LARGEST_ACCOUNTS = 2**24
 _KINDS = {FOLDER: stat.S_IFDIR, SYMLINK: stat.S_IFLNK}
 
 
@@ -155,7 +154,7 @@ class Copier:
 
 def _find_owner(image: Merged, wanted: str) -> Pair:
     """Unlike for USER, a number with no group stands for the group too."""
-    texts = [image.read(path, _LARGEST_ACCOUNTS) for path in ("etc/passwd", "etc/group")]
+    texts = [image.read(path, LARGEST_ACCOUNTS) for path in ("etc/passwd", "etc/group")]
     try:
         return find_account(f"{wanted}:{wanted}" if wanted.isdecimal() else wanted, *texts)[:2]
     except NoSuchAccount as error:

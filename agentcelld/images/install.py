@@ -14,7 +14,6 @@ import msgspec
 from agentcelld.images import manifests, streams
 from agentcelld.images.bounds import Budget, Damaged
 from agentcelld.images.layers import Layer
-from agentcelld.images.pack import pack
 from agentcelld.images.progress import Progress
 from agentcelld.images.store import Record, Store, flush, write_flushed
 from agentcelld.images.unpack import unpack
@@ -66,17 +65,10 @@ class Installer:
             self._progress.report(labels[at], "done", blobs[at].size, blobs[at].size)
         return self._record(config, is_step=False)
 
-    def extend(self, parent: str, folder: str | None, config: dict[str, Any], created_by: str) -> str:
-        """Store an image that has `config`, and the layers of `parent` with a copy of an upper folder on top."""
-        if not folder:
-            return self.extend_with(parent, None, config, created_by, from_cell=False)
-        # By way of a tar, the layer holds exactly what its digest says, and nothing that only overlayfs wrote.
-        with closing(Layer(folder, self._work.ids)) as upper:
-            return self.extend_with(parent, pack(upper), config, created_by, from_cell=True)
-
-    def extend_with(
+    def extend(
         self, parent: str, tar: Iterable[bytes] | None, config: dict[str, Any], created_by: str, *, from_cell: bool
     ) -> str:
+        """Store an image that has `config`, and the layers of `parent` with that of `tar` on top."""
         self._work.hold(parent)
         inherited = manifests.decode(self._store.config(parent), dict[str, Any], "the image's config")
         diff_ids, now = list(inherited["rootfs"].get("diff_ids") or ()), time.strftime("%FT%TZ", time.gmtime())

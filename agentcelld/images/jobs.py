@@ -1,7 +1,5 @@
 """What the daemon can ask of a worker."""
 
-from typing import Any
-
 from msgspec import Struct
 
 from agentcelld.images.sources import Source
@@ -33,13 +31,6 @@ class Import(_Job):
     name: str | None = None
 
 
-class AddLayer(_Job):
-    parent: str
-    folder: str | None
-    config: dict[str, Any]
-    created_by: str
-
-
 class AddStep(_Job):
     step: ImageStep
     upper: str | None = None  # the folder with its cell's changes
@@ -53,16 +44,6 @@ class Export(_Job):
     file: str
 
 
-class PackLayer(_Job):
-    folder: str
-    file: str
-
-
-class UnpackLayer(_Job):
-    file: str
-    folder: str
-
-
 class Remove(_Job):
     references: tuple[str, ...]
 
@@ -71,7 +52,7 @@ class Prune(_Job):
     named_too: bool
 
 
-Job = Prepare | Scratch | Pull | Import | AddLayer | AddStep | Export | PackLayer | UnpackLayer | Remove | Prune
+Job = Prepare | Scratch | Pull | Import | AddStep | Export | Remove | Prune
 
 
 class Order(Struct):

@@ -14,6 +14,7 @@ from agentcelld.kernel.idmap import HostIds
 
 OPAQUE = b"user.overlay.opaque"
 WHITEOUT_PREFIX, OPAQUE_MARKER = b".wh.", b".wh..wh..opq"
+READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 
 # By path, the user, group and mode that the image gives to whatever is not root's. The top folder's path is ".".
 Owners = dict[bytes, tuple[int, int, int]]
@@ -71,13 +72,16 @@ class Layer:
         return paths
 
     def open(self, path: bytes) -> int:
-        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=self.fd)
+        return os.open(path, READ, dir_fd=self.fd)
 
     def stat(self, path: bytes) -> os.stat_result | None:
         try:
             return os.lstat(path, dir_fd=self.fd)
         except FileNotFoundError:
             return None
+
+    def target(self, path: bytes) -> bytes:
+        return os.readlink(path, dir_fd=self.fd)
 
     def names(self, path: bytes) -> list[bytes]:
         fd = self.open(path)
@@ -113,7 +117,7 @@ class Layer:
             return None
         entry = Entry(path, kind, stat.S_IMODE(found.st_mode), *self.owner(path, found), found.st_mtime_ns)
         if kind == tar_reader.SYMLINK:
-            entry.target = os.readlink(path, dir_fd=self.fd)
+            entry.target = self.target(path)
         elif kind != tar_reader.FIFO:
             entry.size = found.st_size if kind == tar_reader.FILE else 0
             entry.xattrs = {name: value for name, value in self.xattrs(path).items() if is_kept_xattr(name)}
@@ -123,6 +127,8 @@ class Layer:
         """Everything in it, in a fixed order, with each folder before its content."""
         pending = [b"."]
         while pending:
-            yield (path := pending.pop()), (found := os.lstat(path, dir_fd=self.fd))
+            if not (found := self.stat(path := pending.pop())):
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+            yield path, found
             if stat.S_ISDIR(found.st_mode):
                 pending += [join(path, name) for name in reversed(self.names(path))]

@@ -134,23 +134,6 @@ class ImageService:
         job = jobs.Import(sources.locate(path), True, name and names.local(name))
         return await self._workers.run(job, list[str], variables, on_notice)
 
-    async def add_layer(
-        self,
-        parent_id: str,
-        folder: str | None,
-        config: dict[str, Any] | None = None,
-        created_by: str = "",
-        variables: Variables = (),
-    ) -> Image:
-        """Make an image with no name from another, with a copy of an ended cell's upper folder as its top layer.
-
-        The keys of `config` replace those of the parent's OCI config, except for `rootfs`, `history` and `created`.
-        The folder is left as it is, for its owner to remove.
-        """
-        parent = await self.resolve(parent_id, Caller())
-        job = jobs.AddLayer(parent.id, folder, config or {}, created_by)
-        return self.store.image(await self._workers.run(job, str, variables))
-
     async def add_step(self, job: jobs.AddStep, source: int | None) -> str:
         """`source` is a pipe with the files to copy."""
         return await self._workers.run(job, str, job.step.variables, source=source)
@@ -160,14 +143,6 @@ class ImageService:
         image_id, name = self.find(reference), names.parse(reference)
         is_named = not name.digest and self.store.get("names", str(name))
         await self._workers.run(jobs.Export(image_id, str(name) if is_named else None, file), object, (), on_notice)
-
-    async def pack_layer(self, folder: str, file: str) -> None:
-        """Write an upper folder as an OCI layer, in a plain tar."""
-        await self._workers.run(jobs.PackLayer(folder, file), object)
-
-    async def unpack_layer(self, file: str, folder: str) -> None:
-        """Make `folder` from an OCI layer, with all its whiteouts."""
-        await self._workers.run(jobs.UnpackLayer(file, folder), object)
 
     async def remove(self, references: Sequence[str]) -> Removal:
         for reference in references:

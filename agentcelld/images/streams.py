@@ -45,11 +45,6 @@ def read_range(fd: int, start: int, size: int) -> Iterator[bytes]:
         yield chunk
 
 
-def read_file(path: str) -> Iterator[bytes]:
-    with open(path, "rb", buffering=0) as file:
-        yield from iter(partial(file.read, CHUNK), b"")
-
-
 def compression_of(start: bytes) -> Callable[[], Any] | None:
     return next((make for magic, make in _FORMATS.items() if re.match(magic, start)), None)
 

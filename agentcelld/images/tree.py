@@ -36,7 +36,7 @@ class Below(NamedTuple):
 
     @property
     def target(self) -> bytes:
-        return os.readlink(self.path, dir_fd=self.layer.fd) if stat.S_ISLNK(self.found.st_mode) else b""
+        return self.layer.target(self.path) if stat.S_ISLNK(self.found.st_mode) else b""
 
 
 class Folder:

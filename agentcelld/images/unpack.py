@@ -35,14 +35,14 @@ def unpack(
     tar: Iterable[bytes],
     folder: str,
     ids: HostIds,
-    lower: Sequence[Layer] | None = None,
+    lower: Sequence[Layer],
     budget: Budget | None = None,
     *,
     inherit_owners: bool = False,
 ) -> Unpacked:
     """Make `folder` from the chunks of a plain tar. The caller needs every right over `ids`.
 
-    `lower` has the top layer first. Without it, what lies below is unknown, and every whiteout is kept.
+    `lower` has the top layer first.
     `inherit_owners` is for a tar from a cell with a single id, which cannot know who owns the files that it changed.
     """
     budget, umask = budget or Budget(), os.umask(0)
@@ -67,13 +67,13 @@ def _counted(chunks: Iterable[bytes], budget: Budget) -> Iterator[bytes]:
 
 
 class _Unpacker:
-    def __init__(self, top: str, ids: HostIds, lower: Sequence[Layer] | None, budget: Budget, inherit: bool) -> None:
-        self._ids, self._budget, self._inherits, self._knows_lower = ids, budget, inherit, lower is not None
+    def __init__(self, top: str, ids: HostIds, lower: Sequence[Layer], budget: Budget, inherit: bool) -> None:
+        self._ids, self._budget, self._inherits = ids, budget, inherit
         self._top_fd = os.open(top, _FOLDER)
         os.chmod(self._top_fd, 0o700)  # It may have inherited the set-group-id bit.
         self._creator = os.geteuid(), os.fstat(self._top_fd).st_gid
         entry = Below(lower[0], b".", os.fstat(lower[0].fd)).entry() if lower else _IMPLIED
-        self._top = Folder(None, b"", entry, lower or ())
+        self._top = Folder(None, b"", entry, lower)
         self._top.is_made = True
         self._open, self._open_fd = self._top, os.dup(self._top_fd)
         self._recent: tuple[bytes, Folder] | None = None  # the last entry's folder, which is usually the next one's
@@ -122,16 +122,14 @@ class _Unpacker:
         name, self._recent = marker.removeprefix(WHITEOUT_PREFIX), None
         if name in (b"", b".", b".."):
             raise Damaged(f"the whiteout {shown(join(parent or b'.', marker))} names no file")
-        if not (folder := self._find(parent, create=marker == OPAQUE_MARKER or not self._knows_lower)):
+        if not (folder := self._find(parent, create=marker == OPAQUE_MARKER)):
             return
         self._enter(folder)
         if marker != OPAQUE_MARKER:
             folder.in_lower_layers(name)  # This refuses a name that is too long.
             folder.remove_below(name)
-        elif folder.parent or self._knows_lower:
-            folder.make_opaque()
         else:
-            raise Damaged("the top of this layer cannot be opaque")
+            folder.make_opaque()
 
     def _reach(self, path: bytes) -> Folder:
         if not (folder := self._find(path, create=True)):
@@ -272,7 +270,7 @@ class _Unpacker:
         for path, folder in self._top.walk():
             fd, entry = self._enter(folder), folder.entry
             for name in folder.removed - folder.children.keys():
-                if not self._knows_lower or folder.in_lower_layers(name):
+                if folder.in_lower_layers(name):
                     os.mknod(name, stat.S_IFCHR, 0, dir_fd=fd)
                     os.chown(name, *self._ids.root, dir_fd=fd, follow_symlinks=False)
             if folder.is_opaque:

@@ -8,14 +8,11 @@ from contextlib import closing
 
 import msgspec
 
-from agentcelld.images import archives, jobs, manifests, removal, steps, streams
+from agentcelld.images import archives, jobs, manifests, removal, steps
 from agentcelld.images.export import replacing, write_archive
 from agentcelld.images.install import Installer
-from agentcelld.images.layers import Layer
-from agentcelld.images.pack import pack
 from agentcelld.images.progress import Progress
 from agentcelld.images.store import Store
-from agentcelld.images.unpack import unpack
 from agentcelld.images.workspace import Workspace
 from agentcelld.kernel import subids
 from agentcelld.protocol import jsonrpc
@@ -80,18 +77,11 @@ def _run(job: jobs.Job, work: Workspace, progress: Progress) -> object:
             return pull(work, installer, progress, job.reference)
         case jobs.Import():
             return _import(job, work, installer)
-        case jobs.AddLayer():
-            return installer.extend(job.parent, job.folder, job.config, job.created_by)
         case jobs.AddStep():
             return steps.add_step(job, work, installer)
         case jobs.Export():
             with replacing(job.file) as file:
                 write_archive(work, progress, job.image, job.name, file)
-        case jobs.PackLayer():
-            with replacing(job.file) as file, closing(Layer(job.folder, work.ids)) as layer:
-                file.writelines(pack(layer))
-        case jobs.UnpackLayer():
-            unpack(streams.ahead(streams.decompressed(streams.read_file(job.file))), job.folder, work.ids)
         case jobs.Remove():
             return removal.remove(work, job.references)
         case jobs.Prune():

@@ -4,9 +4,9 @@ import os
 import stat
 from contextlib import suppress
 
+from agentcelld.common.accounts import LARGEST_ACCOUNTS
 from agentcelld.kernel.idmap import HostIds, Pair
 from agentcelld.plan.snapshot import HostSnapshot
-from agentcelld.plan.spec import LARGEST_ACCOUNTS
 from agentcelld.protocol.caller.gitfiles import read_small_file
 
 

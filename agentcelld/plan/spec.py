@@ -36,8 +36,6 @@ PROBED_CALLS = frozenset({"name_to_handle_at", "kcmp", "request_key", "listns"})
 
 OWN_TASKS = 4  # in a slot's user namespace: the monitor's two threads, pid 1 and the first launcher
 
-LARGEST_ACCOUNTS = 2**22  # bytes of /etc/passwd or /etc/group
-
 ROOM_TO_CLEAN_UP = 2**23  # bytes of memory that files leave to processes, which is enough for `rm`
 
 # A folder that is being copied up has a temporary name with this prefix, and its real name in this attribute.

@@ -4,6 +4,7 @@ The cell stays open meanwhile. Its changes are therefore never kept as a changes
 leaves none behind.
 """
 
+import trio
 from msgspec.structs import replace
 
 from agentcelld.changes.storage.store import ROOT_LAYER
@@ -14,7 +15,7 @@ from agentcelld.plan.spec import File, Folder, Link
 from agentcelld.protocol.errors import CellLost, InvalidRequest
 from agentcelld.protocol.images import ImageStep
 from agentcelld.protocol.jsonrpc import Call
-from agentcelld.protocol.messages import Job
+from agentcelld.protocol.messages import Usage
 
 
 async def serve(service: ImageService, leases: LeaseManager, call: Call, step: ImageStep) -> None:
@@ -37,8 +38,9 @@ async def _add_changes(service: ImageService, leases: LeaseManager, lease: Lease
     if not (root and users and lease.changeset) or root.image.id != step.parent or root.kept or users.is_swapped:
         raise InvalidRequest("that cell is not root's, on `parent` alone", "Open it with that `image`, and user=0.")
     await lease.kill_commands()
-    while await lease.cell.call("job.list", {}, list[Job]):
-        await lease.kill_commands()
+    # A job that is being killed counts as running until its last process is gone.
+    while (await lease.cell.call("monitor.usage", {}, Usage)).running:  # noqa: ASYNC110
+        await trio.sleep(0.002)
     generated = tuple(one.dst for one in lease.plan.spec.root if isinstance(one, File | Link))
     folders = tuple(one.dst for one in lease.plan.spec.root if isinstance(one, Folder))
     upper = f"{leases.workers.store}/{lease.changeset.id}/{ROOT_LAYER}/upper"

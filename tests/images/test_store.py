@@ -1,21 +1,28 @@
 """Importing, naming, extending, exporting and removing images."""
 
+import errno
 import gzip
 import json
 import os
 import signal
 import stat
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 import trio
 
 import agentcell
+from agentcelld.images.jobs import AddStep
 from agentcelld.images.manifests import ARCHITECTURE
+from agentcelld.images.merged import Merged
+from agentcelld.images.pack import pack
 from agentcelld.images.service import ImageService
+from agentcelld.images.steps import _Upper
 from agentcelld.kernel.idmap import HostIds
 from agentcelld.protocol.caller.resolve import resolve
 from agentcelld.protocol.image_pins import pin
+from agentcelld.protocol.images import ImageStep
 from agentcelld.protocol.policy import Caller
 from support import cli, eventually, host
 from support import image_files as made
@@ -218,10 +225,9 @@ def test_an_upper_folder_becomes_a_layer(images, tmp_path):
     os.setxattr(tmp_path / "upper/emptied", "user.overlay.opaque", b"y")
 
     async def build(service):
-        step = await service.add_layer(parent, str(tmp_path / "upper"))
-        await service.pack_layer(str(tmp_path / "upper"), str(tmp_path / "layer.tar"))
-        await service.unpack_layer(str(tmp_path / "layer.tar"), str(images.state / "images/work/copy"))
-        return step, await service.add_layer(step.id, None, {"config": {"Cmd": ["x"]}}, "CMD x")
+        step = await service.add_step(AddStep(ImageStep(parent=parent), str(tmp_path / "upper")), None)
+        settings = ImageStep(parent=step, config={"config": {"Cmd": ["x"]}}, created_by="CMD x")
+        return map(service.store.image, (step, await service.add_step(AddStep(settings), None)))
 
     step, image = with_service(build)
     assert (step.user, image.user, image.argv, image.layers) == ("ann", "", ("x",), step.layers)
@@ -229,13 +235,24 @@ def test_an_upper_folder_becomes_a_layer(images, tmp_path):
     assert list(files) == ["a", "b", "emptied", "home", "kept", "l"]
     assert (files["b"]["mode"], files["b"]["same"]) == ("-rwsr-x---", "a")
     config = images.call("config", image=image.id)
-    assert config["rootfs"]["diff_ids"] == [digest(below), digest((tmp_path / "layer.tar").read_bytes())]
+    assert config["rootfs"]["diff_ids"][:-1] == [digest(below)]
     assert config["history"][-1]["created_by"] == "CMD x" and len(config["history"]) == 3
 
     images.call("remember", key="step", image=step.id)
     assert images.call("cached", key="step") == step.id
     assert step.id not in {one.id for one in agentcell.images.ls()}
     assert step.id in agentcell.images.prune().images and images.call("cached", key="step") is None
+
+
+def test_a_cells_folder_that_becomes_a_link_is_not_followed(tmp_path):
+    host("mkdir -p upper/d/e outside/e; echo own >upper/d/e/f; echo secret >outside/e/f", tmp_path)
+    job = AddStep(ImageStep(parent="any"), str(tmp_path / "upper"))
+    with closing(_Upper(job, HostIds((os.getuid(), os.getgid())), Merged([]))) as upper:
+        assert b"own" in b"".join(pack(upper))
+        host("mv upper/d upper/old; ln -s ../outside upper/d", tmp_path)
+        for act in (upper.open, upper.stat, upper.target):
+            with pytest.raises(OSError, check=lambda error: error.errno == errno.ELOOP):
+                act(b"d/e/f")
 
 
 @pytest.mark.needs("skopeo")

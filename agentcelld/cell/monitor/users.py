@@ -12,9 +12,9 @@ from functools import partial
 
 from agentcelld.cell.monitor.unsealed import UnsealedThread
 from agentcelld.common import pipes
-from agentcelld.common.accounts import Account, NoSuchAccount, find_account
+from agentcelld.common.accounts import LARGEST_ACCOUNTS, Account, NoSuchAccount, find_account
 from agentcelld.kernel.idmap import Pair, new_user_namespace, write_maps
-from agentcelld.plan.spec import LARGEST_ACCOUNTS, Users
+from agentcelld.plan.spec import Users
 from agentcelld.protocol.errors import InvalidRequest, NotFound, Unsupported
 
 _MOST_NAMESPACES = 16
