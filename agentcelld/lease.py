@@ -20,7 +20,6 @@ from agentcelld.cell.cell import Cell
 from agentcelld.cell.factory import Factory
 from agentcelld.cell.registry import LeaseRegistry
 from agentcelld.cell.slots import Capacity, Claim
-from agentcelld.changes.removal import keep_sweeping
 from agentcelld.changes.storage import placeholders
 from agentcelld.changes.workers import Workers
 from agentcelld.holdback.changeset import HeldBackChangeset
@@ -219,7 +218,6 @@ class LeaseManager(LeaseRegistry[Lease]):
         self._nursery = nursery
         self._watcher = FolderWatcher(nursery)
         nursery.start_soon(self._keep_subscriptions_current)
-        nursery.start_soon(keep_sweeping, self.workers)
         nursery.start_soon(trio.to_thread.run_sync, placeholders.remove_stale, self.workers.store)
 
     async def update_subscriptions(self, name: str | None) -> None:

@@ -25,7 +25,7 @@ from agentcelld.cell.forks import Zygote
 from agentcelld.cell.identity import Identity
 from agentcelld.cell.remedies import NoNamespaces
 from agentcelld.cell.slots import Capacity
-from agentcelld.changes.removal import sweep_at_exit
+from agentcelld.changes.removal import keep_sweeping, sweep_at_exit
 from agentcelld.images.service import ImageService
 from agentcelld.kernel import landlock, process, seccomp
 from agentcelld.kernel.libc import MACHINE
@@ -97,6 +97,7 @@ async def run(sock: socket.socket, settings: Settings, ready: Callable[[], None]
 
 async def _serve(sock: socket.socket, settings: Settings, state: DaemonState, ready: Callable[[], None]) -> None:
     if settings.path is None:
+        state.nursery.start_soon(keep_sweeping, state.leases.workers)
         await session.serve(sock, state, heartbeat=True)
         return state.stop()
     try:
@@ -106,6 +107,8 @@ async def _serve(sock: socket.socket, settings: Settings, state: DaemonState, re
     except NoNamespaces as refusal:  # Clients may still ask for the other tier.
         ready()
         log.warning("%s", refusal)
+    # A worker that started earlier would keep the daemon's first stderr open, and a client waits for the end of that.
+    state.nursery.start_soon(keep_sweeping, state.leases.workers)
     sock.setblocking(False)
     pending = select.poll()
     pending.register(sock, select.POLLIN)

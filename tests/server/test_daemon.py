@@ -202,6 +202,13 @@ def test_the_sdk_outlives_its_daemon(autostarted):
     assert sh("echo second") == "second\n"
 
 
+def test_a_daemon_starts_beside_what_a_killed_one_left(tmp_path, monkeypatch, autostarted):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    (left := tmp_path / "agentcell/changes/0123abcd.trash").mkdir(parents=True)
+    assert cli("run", "--", "echo", "hi", timeout=10).stdout == "hi\n"
+    eventually(lambda: not left.exists())
+
+
 def test_a_long_socket_path(tmp_path, monkeypatch, autostarted):
     monkeypatch.setenv("AGENTCELL_SOCKET", str(tmp_path / ("deep" * 30) / "pool.sock"))
     assert cli("run", "--", "echo", "hi").stdout == "hi\n"
