@@ -121,3 +121,8 @@ def test_a_packed_tree_can_be_made_writable(tmp_path):
     assert (sorted(os.listdir(tmp_path / "root")), (tmp_path / "root/usr/bin/dd").exists()) == (before, True)
     with pytest.raises(agentcell.InvalidPolicy, match="needs a `rootfs`"):
         sh("true", writable_root=True)
+
+
+def test_map_says_that_it_needs_the_callers_python():
+    with pytest.raises(agentcell.CellLost, match="this image cannot run"):
+        agentcell.map(abs, [1], image="scratch")

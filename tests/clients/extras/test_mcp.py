@@ -13,6 +13,7 @@ from mcp import Client, StdioServerParameters
 
 import agentcell
 from support import BIN, Sleep, cli, eventually
+from support.roots import DEBIAN, needs_debian
 
 
 class Model:
@@ -233,3 +234,12 @@ async def test_someone_elses_server_runs_in_a_cell(tmp_path, note):
     grants = ["--bind-ro", script, "--bind-ro", sys.prefix, "--bind-ro", sys.base_prefix]
     async with connected("run", *grants, "--", sys.executable, script) as model:
         assert [await model.call("exists", path=str(path)) for path in (script, note)] == ["True", "False"]
+
+
+@needs_debian
+@pytest.mark.parametrize(("user", "told"), [("root", "as its root"), ("nobody", "cannot become root")])
+async def test_the_model_is_told_who_it_is_in_an_image(user, told):
+    async with connected("mcp", "--image", DEBIAN, "--user", user) as model:
+        (run,) = (tool for tool in (await model.client.list_tools()).tools if tool.name == "run")
+        assert await model.run("whoami") == f"exit code 0\n[stdout]\n{user}"
+    assert told in run.description and "private copy" in run.description

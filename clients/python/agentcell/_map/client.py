@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -101,6 +102,8 @@ def _check_start(start: Outcome | None, reply: dict[str, Any], printed: bytes) -
     error: Exception
     if start is None:
         remedy = "Raise `mem`." if reply["oom_killed"] else "Check `init`, and that the policy lets this Python run."
+        if reply["exit_code"] == 127 and {"users", "fakeroot"} & set(reply["layers"]):
+            remedy = f"`map` runs your own Python, and this image cannot run {sys.executable}. Use `run` instead."
         error = CellLost(f"the cell's Python {_how_it_ended(reply)} before `init` returned", remedy)
         detail = shown(printed.decode(errors="replace"))
     elif start.error:

@@ -33,6 +33,13 @@ class Instructions:
             writable, scratch = [cwd, *filter(os.path.exists, writable)], ["$HOME", "$TMPDIR"]
         tops = [path for path in dict.fromkeys(writable) if not set(parents(path)) & set(writable)]
         self._writing = f"You can write in {_listed(tops + scratch)}."
+        self._rights = "without root"
+        if {"users", "fakeroot"} & set(inspection["layers"]):
+            is_root = self._policy.get("uid") == 0
+            self._rights = "as its root" if is_root else "as a user who cannot become root"
+            granted = [path for path in writable if path != "/"]
+            self._writing = "Its system is a private copy, which you can change as far as your user may."
+            self._writing += f" You can also write in {_listed(granted)}." * bool(granted)
         self.text = " ".join(self._sentences(printable(cwd)))
 
     @classmethod
@@ -40,12 +47,12 @@ class Instructions:
         cell._cell.is_blind = True
         found = await cell.run(["sh", "-c", "command -v bash || echo sh; pwd"], text=True)
         if found.exit_code:
-            raise Unsupported("the cell has no working `sh`", "Give a `rootfs` that has one.")
+            raise Unsupported("the cell has no working `sh`", "Give an `image` or a `rootfs` that has one.")
         shell, _, cwd = found.stdout.removesuffix("\n").partition("\n")
         return cls(await cell._cell.call_daemon(wait, "cell.inspect"), shell, cwd)
 
     def _sentences(self, cwd: str) -> Iterator[str]:
-        yield f"Commands run in a Linux sandbox, without root, and start in {cwd}."
+        yield f"Commands run in a Linux sandbox, {self._rights}, and start in {cwd}."
         yield self._writing
         yield "Of the user's other files it has only the system's programs and what was granted."
         if mode := self._policy.get("changes"):
