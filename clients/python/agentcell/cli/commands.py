@@ -256,13 +256,13 @@ COMMANDS = {
     ),
     "cp": Command(
         "copy.cp",
-        "SRC DST",
+        "[--user USER] SRC DST",
         "Copy a file or a folder into or out of an open cell. One side is NAME:PATH; links are copied as links.",
         """
         agentcell cp ./src build:
         agentcell cp build:dist/app.whl .
         """,
-        {},
+        {"user": ("word", "USER[:GROUP]", "copy as this user of a cell that has an image")},
         (2, 2),
     ),
     "jobs": Command(

@@ -25,6 +25,8 @@ def cp(parsed: flags.Arguments) -> int:
     name = os.fsencode(os.path.basename(source.rstrip("/")))
     name = b"." if name in (b"", b"..") else name  # the folder's content, as with `cp -a folder/. target`
 
+    user = {"user": parsed.options["user"]} if "user" in parsed.options else {}
+
     def receive(fd: int) -> None:
         with open(fd, "rb") as pipe:
             tree.unpack(pipe, os.fsencode(target), name)
@@ -34,9 +36,9 @@ def cp(parsed: flags.Arguments) -> int:
             tree.pack(os.fsencode(source), pipe)
 
     if from_cell:
-        _transfer(cell, "tree.read", source, {}, receive)
+        _transfer(cell, "tree.read", source, user, receive)
     else:
-        _transfer(cell, "tree.write", target, {"name": word(name)}, send)
+        _transfer(cell, "tree.write", target, {"name": word(name), **user}, send)
     return 0
 
 

@@ -92,7 +92,8 @@ def _show_removal(removal: Any) -> None:
     for image_id in removal["images"]:
         print(f"removed {_short(image_id)}")
     for image_id, holders in removal["held"].items():
-        say(f"{_short(image_id)} stays, since it is held by {_holders(holders)}. Prune it once that has gone.")
+        remedy = "Close its cells and abort its changesets, and then run `agentcell image prune`."
+        say(f"{_short(image_id)} stays, since it is held by {_holders(holders)}. {remedy}")
     print(f"freed {size(removal['freed'])}")
 
 
