@@ -6,7 +6,7 @@ from agentcelld.kernel.syscall_table import NUMBERS
 from agentcelld.plan import nested
 from agentcelld.plan.landlock_tier_calls import NEVER_ALLOWED
 from agentcelld.plan.plan import Plan
-from agentcelld.plan.supervision import BYPASSING
+from agentcelld.plan.supervision import BYPASSING, may_chroot
 from agentcelld.plan.syscalls import DENIED
 from agentcelld.protocol.messages import Ruling
 from agentcelld.protocol.policy import Policy
@@ -37,6 +37,9 @@ def rule_on_call(policy: Policy, plan: Plan, name: str, was_denied: bool = False
         return Ruling("call", name, True, flag("allow_syscall", name))
     if policy.nested and name in nested.ALLOWED:
         return Ruling("call", name, True, "--nested")
+    supervision = plan.spec.supervision
+    if name == "chroot" and may_chroot(policy, bool(supervision and (supervision.paths or supervision.sockets))):
+        return Ruling("call", name, True, "the root of a writable root may call it")
     if name in _IN_PART and not was_denied:
         return Ruling("call", name, True, f"it is denied only {_IN_PART[name]}")
     is_unseen = name in _UNSEEN_BY_PATH_LAYER and plan.spec.path_layer and not (policy.nested and name == "openat2")
@@ -48,7 +51,9 @@ def rule_on_call(policy: Policy, plan: Plan, name: str, was_denied: bool = False
     is_nesting = name in nested.ALLOWED or name in nested.UNSUPPORTED
     if is_closed or (is_nesting and policy.is_landlock_tier):
         return Ruling("call", name, False, "the landlock tier cannot allow it; use --isolation full")
-    if is_nesting and not policy.nested:
+    if is_nesting and policy.has_writable_root and name != "chroot":
+        return Ruling("call", name, False, "a cell with a writable root can make no mounts or namespaces")
+    if is_nesting and not (policy.nested or policy.has_writable_root):
         return Ruling("call", name, False, "it is for a sandbox of the command's own", "--nested")
     if obstacle := _obstacle(plan, name):
         return Ruling("call", name, False, obstacle)

@@ -43,6 +43,7 @@ ID_ARGUMENTS = {
     **dict.fromkeys(["setreuid", "setregid"], (0, 1)),
     **dict.fromkeys(["setresuid", "setresgid"], (0, 1, 2)),
 }
+CHOWNS = ("chown", "fchown", "lchown", "fchownat")
 SHORT_IDS = ID_ARGUMENTS.keys() - {"fchownat"}  # Under these names, the 32-bit ABIs take ids of 16 bits.
 
 

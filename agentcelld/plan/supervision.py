@@ -31,7 +31,6 @@ _OPENS = ("open", "openat", "openat2", "creat")
 _RENAMES = ("rename", "renameat", "renameat2")
 _LINKS = ("link", "linkat")
 _SETTING_USER = ("setuid", "setreuid", "setresuid")
-CHOWNS = ("chown", "fchown", "lchown", "fchownat")
 # SIGTRAP, SIGABRT, SIGBUS, SIGFPE, SIGSEGV and SIGSYS come from what a thread does, not while it waits.
 # So does SIGILL, but it stays trapped, because the supervisor recognises a crash handler by it.
 _SYNCHRONOUS = [5, 6, 7, 8, 11, 31]
@@ -140,6 +139,15 @@ def held_files(paths: PathLayer | None, user: User) -> list[str]:
     files = [root for root in (paths.roots if paths else ()) if root.guarded and not root.folder]
     agents = AgentFolders(find_places(user.variables) if files else ())
     return [root.dst for root in files if agents.judge(root.src) == "protected"]
+
+
+def may_chroot(policy: Policy, judges_paths: bool) -> bool:
+    """Whether `chroot` is allowed unasked, as in a container, where services such as sshd need it.
+
+    It is not where a supervisor judges or reports paths, since that reads them from the cell's own root.
+    """
+    is_watched = judges_paths or policy.has_supervisor
+    return policy.has_writable_root and not is_watched and "chroot" not in policy.deny_syscall
 
 
 def may_nest(policy: Policy) -> bool:

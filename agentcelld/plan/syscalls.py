@@ -16,6 +16,7 @@ from agentcelld.kernel import process
 from agentcelld.kernel.bpf_assembler import (
     ALLOW,
     ANY_BIT,
+    AT_LEAST,
     EQUALS,
     KILL,
     NOTIFY,
@@ -25,7 +26,7 @@ from agentcelld.kernel.bpf_assembler import (
     fail_with,
     one_of,
 )
-from agentcelld.kernel.compat import COMPAT, ID_ARGUMENTS
+from agentcelld.kernel.compat import CHOWNS, COMPAT, ID_ARGUMENTS
 from agentcelld.kernel.syscall_table import NUMBERS
 from agentcelld.plan import nested, sockets
 from agentcelld.plan.assisted_calls import NEW_LISTENER, assisted_calls, trap, trap_denied
@@ -41,8 +42,8 @@ from agentcelld.plan.landlock_tier_calls import (
 from agentcelld.plan.spec import AIMED_AT_A_PID, PROBED_CALLS, Filters, PathLayer
 from agentcelld.plan.supervision import (
     BYPASSING,
-    CHOWNS,
     check_bypasses,
+    may_chroot,
     path_calls,
     restart_calls,
     traps_trips,
@@ -115,9 +116,10 @@ def plan_filters(
     if paths:
         check_bypasses(policy, host.landlock_abi >= 2)
     landlock_tier = LandlockTierFacts(host.landlock_abi, policy.network == "host", bool(policy.device))
+    chroots = may_chroot(policy, bool(paths) or guards_sockets)
     inputs = _FilterInputs(
         machine=host.machine,
-        allowed=allowed | (nested.ALLOWED - denied if policy.nested else frozenset()),
+        allowed=allowed | (nested.ALLOWED - denied if policy.nested else {"chroot"} if chroots else set()),
         nested=policy.nested,
         denied=with_predecessors(host.machine, denied),
         trip=KILL if policy.on_trip == "kill" else _EPERM,
@@ -135,6 +137,7 @@ def plan_filters(
         denies_fallocate=policy.writes_to_layers and not host.can_supervise,
         can_listen=host.can_supervise,
         users=None if not policy.has_writable_root else "faked" if host.ids.is_single else "real",
+        ids=host.ids.size,
     )
     return _filters(inputs)
 
@@ -175,6 +178,7 @@ class _FilterInputs(NamedTuple):
     can_listen: bool
     nested: bool
     users: Literal["real", "faked"] | None  # None: it has no writable root
+    ids: int  # With real users, it has the ids below this.
 
 
 @lru_cache(maxsize=32)
@@ -187,6 +191,8 @@ def _filters(inputs: _FilterInputs) -> Filters:
     trapped = (trapped_calls(inputs.landlock_tier, inputs.machine) if inputs.landlock_tier else {}) | dict.fromkeys(
         inputs.watched, NOTIFY
     )
+    if inputs.users == "real" and inputs.can_listen:
+        trapped |= _giving_to_absent_ids(inputs.ids)
     if inputs.hides is not None:
         trapped |= path_calls(inputs.hides or "openat" in inputs.watched)
         trapped |= dict.fromkeys(CHOWNS * (inputs.users == "real"), NOTIFY)
@@ -244,7 +250,7 @@ def _filters(inputs: _FilterInputs) -> Filters:
         launcher,
         notify,
         command,
-        not (inputs.allowed or inputs.asks or inputs.nested),
+        not (inputs.allowed - {"chroot"} or inputs.asks or inputs.nested),
         frozenset(tripping),
         frozenset(tripping.keys() - unaskable if inputs.asks else ()),
         early=bool(trapped) and not inputs.reports,
@@ -329,6 +335,15 @@ def _other_users(uid: int) -> dict[str, Verdict]:
     Only one id is mapped, so the kernel would give EINVAL, which programs do not expect.
     """
     return {name: Each(arguments, (uid, 2**32 - 1), _EPERM) for name, arguments in ID_ARGUMENTS.items()}
+
+
+def _giving_to_absent_ids(size: int) -> dict[str, Verdict]:
+    """Trap each `chown` that names an id which the cell does not have."""
+
+    def at(argument: int, otherwise: Verdict) -> Verdict:
+        return If(argument, EQUALS, 2**32 - 1, otherwise, If(argument, AT_LEAST, size, NOTIFY, otherwise))
+
+    return {name: at(ID_ARGUMENTS[name][0], at(ID_ARGUMENTS[name][1], ALLOW)) for name in CHOWNS}
 
 
 def _no_set_id(bits: int, nests: bool) -> dict[str, Verdict]:

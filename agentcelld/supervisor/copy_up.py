@@ -67,7 +67,7 @@ class FolderCopyUp:
         flags = args[4] % 2**32 if call.name == "renameat2" else 0
         moved = 2 if flags & RENAME_EXCHANGE else 1
         try:
-            paths = [call.monitor_path(folder, call.string(address).rstrip(b"/")) for folder, address in ends]
+            paths = [_locate(call, folder, call.string(address).rstrip(b"/")) for folder, address in ends]
             folders = [stat.S_ISDIR(os.lstat(path).st_mode) for path in paths[:moved]]
             if not any(folders):
                 return False
@@ -103,6 +103,12 @@ class FolderCopyUp:
                     _copy_up(name)
             finally:
                 os._exit(0)
+
+
+def _locate(call: Notification, folder: int, path: bytes) -> bytes:
+    """An absolute path starts at the caller's root, which `chroot` may have moved."""
+    found = call.monitor_path(folder, path)
+    return b"%d/root%b" % (call.thread, path) if found == path else found
 
 
 def _is_bound_to_fail(old: bytes, new: bytes, flags: int) -> bool:

@@ -30,7 +30,6 @@ def test_devices_mounts_and_namespaces_stay_out_of_reach(debian, user):
         "os.mknod('/tmp/disk', 0o60600, os.makedev(8, 0))",
         "socket.socket(socket.AF_INET, socket.SOCK_RAW, 1)",
         "socket.sethostname('other')",
-        "os.chroot('/tmp')",
         f"call({NUMBER['mount']}, b'none', b'/tmp', b'tmpfs', 0, None)",
         f"call({NUMBER['unshare']}, 0x10000000)",
         f"call({NUMBER['setns']}, os.open('/proc/self/ns/user', 0), 0x10000000)",
@@ -53,7 +52,25 @@ def test_pid_1_and_the_launcher_cannot_be_read(pid):
 def test_the_layers_cannot_be_reached_even_with_chroot():
     leave = "os.mkdir('/in'); os.chroot('/in'); [os.chdir('..') for _ in range(9)]; os.chroot('.')"
     look = f"assert os.path.isdir('/in') and os.listdir('{STAND_INS}') == []; open('{MASKS}/new', 'w')"
-    assert attempt(f"{leave}; {look}", image=DEBIAN, allow_syscall=["chroot"]) == errno.EROFS
+    assert attempt(f"{leave}; {look}", image=DEBIAN) == errno.EROFS
+
+
+def test_root_can_chroot_unless_the_supervisor_judges_paths(debian, tmp_path):
+    enter = "os.chroot('/usr'); os.rename('/share/perl5', '/share/moved'); os.listdir('/share/moved')"
+    assert attempt(enter, debian, user="nobody") == errno.EPERM
+    assert attempt(enter, debian) is None
+    for policy in ({"bind": tmp_path}, {"deny_syscall": ["chroot"]}, {"audit": ["exec"]}):
+        assert attempt(enter, image=DEBIAN, **policy) == errno.EPERM
+    (denial,) = agentcell.run(["chroot", "/", "true"], image=DEBIAN, bind=tmp_path).denials
+    assert denial.allow == "--allow-syscall chroot"
+    assert attempt(enter, image=DEBIAN, bind=tmp_path, allow_syscall=["chroot"]) is None
+
+
+def test_no_advice_is_given_that_is_refused_or_beside_the_point(debian):
+    (denial,) = debian.run(["unshare", "--mount", "true"]).denials
+    assert (denial.target, denial.allow) == ("unshare", None)
+    result = debian.run(["su", "-", "root", "-c", "exit 3"])  # PAM asks for a keyring, and does without.
+    assert (result.exit_code, result.denials) == (3, [])
 
 
 def test_an_overlays_own_attributes_cannot_be_forged(debian):

@@ -227,3 +227,21 @@ def test_services_are_installed_and_started():
         else:
             start = "PATH=$PATH:$(echo /usr/lib/postgresql/*/bin); initdb ~/data; pg_ctl -D ~/data -l ~/log start"
             assert sh(f"({start}) >&2; psql -Atc 'select 6 * 7'", cell, user="postgres") == "42\n"
+
+
+def test_cp_takes_a_user(tmp_path):
+    (tmp_path / "tests").write_text("1")
+    with agentcell.Cell(image=DEBIAN, user="nobody", name="cp-as-user") as cell:
+        assert (cli("cp", tmp_path / "tests", "cp-as-user:/etc").returncode != 0) == HAS_USERS
+        assert cli("cp", "--user", "root", tmp_path / "tests", "cp-as-user:/opt").returncode == 0
+        assert sh("stat -c %U /opt/tests; chmod 0 /opt/tests", cell, user="root") == "root\n"
+        assert cli("cp", "--user", "root", "cp-as-user:/opt/tests", tmp_path / "back").returncode == 0
+    assert (tmp_path / "back").stat().st_size == 1
+
+
+def test_an_archive_unpacks_whoever_owned_its_files(served):
+    pack = "cd /tmp; echo 1 >f; tar --owner=:2000000000 --group=:197121 -cf a.tar f; rm f"
+    result = served.run(["sh", "-ec", f"{pack}; tar xf a.tar; stat -c %u f"], text=True)
+    assert (result.exit_code, result.stdout) == (0, "0\n")
+    assert ["2000000000" in note for note in result.notes] == [True] * HAS_USERS
+    assert sh("chown 7 /tmp/f; stat -c %u:%g /tmp/f", served) == ("7:0\n" if HAS_USERS else "0:0\n")

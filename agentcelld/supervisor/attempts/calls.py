@@ -57,7 +57,7 @@ class CallReader:
         self._whole: tuple[str, ...] | None = None
 
     def on_denied(self, call: Notification) -> None:
-        if self.watches_all or not is_routine_call(call.name, call.args[0]):
+        if self.watches_all or not is_routine_call(call.name, call.args[0], call.program):
             self._log.add("call", call.name, call.program)
 
     def on_call(self, call: Notification) -> None:

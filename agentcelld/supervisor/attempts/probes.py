@@ -29,6 +29,7 @@ _HOSTS = re.compile(
     """,
     re.VERBOSE,
 )
+_OPENING_SESSIONS = {"su", "runuser", "sudo", "login", "sshd", "sshd-session", "cron", "crond"}  # with pam_keyinit
 _LIBUV_RING = 256  # entries. Every Node program asks for this ring as it starts, and falls back to epoll.
 
 
@@ -45,5 +46,7 @@ def is_telemetry(target: str) -> bool:
     return bool(_HOSTS.search(target))
 
 
-def is_routine_call(name: str, first_argument: int) -> bool:
+def is_routine_call(name: str, first_argument: int, program: str) -> bool:
+    if name == "keyctl":
+        return program in _OPENING_SESSIONS
     return name in PROBED_CALLS or (name == "io_uring_setup" and first_argument == _LIBUV_RING)

@@ -3,9 +3,11 @@
 import errno
 import os
 from collections.abc import Callable
+from functools import partial
 
 from agentcelld.common.loop import Loop
 from agentcelld.common.paths import within
+from agentcelld.kernel.compat import CHOWNS, ID_ARGUMENTS
 from agentcelld.kernel.mount import AT_FDCWD
 from agentcelld.plan.spec import JailSpec
 from agentcelld.supervisor.differences.pid_files import PidFiles, is_pid_file
@@ -42,9 +44,12 @@ class Screen:
         self._in_place = [grant.dst for grant in spec.grants() if grant.writable and grant.kind == "files"]
         self._moves = ScratchMoves(spec)
         self._last_watcher = 0
+        self._has_noted_ids = False
         self._pid_files: PidFiles | None = None
         self._is_alive: Callable[[int], bool] = is_users_process
         self._looks: dict[str, Callable[[Notification], bool | None]] = {"inotify_add_watch": self._on_watch}
+        if spec.users and not spec.users.is_single:
+            self._looks |= dict.fromkeys(CHOWNS, partial(self._on_chown, spec.users.size))
         if paths and self._in_place:
             host = HostPids(pid1, paths.daemon, note)
             self._pid_files, self._is_alive = PidFiles(loop, host, note), host.is_alive
@@ -74,6 +79,16 @@ class Screen:
         if is_alive := pid > 0 and not number and self._is_alive(pid):
             call.answer(0)
         return is_alive
+
+    def _on_chown(self, size: int, call: Notification) -> bool:
+        """The kernel's EINVAL would stop `tar x` at an archive from Windows or from a company's machine."""
+        wanted = (call.args[index] % 2**32 for index in ID_ARGUMENTS[call.name])
+        if absent := next((number for number in wanted if size <= number < 2**32 - 1), 0):
+            if not self._has_noted_ids:
+                self._has_noted_ids = True
+                self._note(f"a chown to the id {absent} changed nothing, since this cell has only those below {size}.")
+            call.answer(0)
+        return bool(absent)
 
     def _on_watch(self, call: Notification) -> None:
         """Neither an overlay nor a copy has events for the host's changes. An overlay may not even show them."""
