@@ -140,3 +140,11 @@ def test_beside_a_project_they_stay_out_of_its_patch(repo, tmp_path):
     (tmp_path / "patch").write_bytes(changeset.diff())
     assert host("git apply ../patch; git status --short; cat file", repo) == " M file\n2\n"
     assert b"\n+3\n" in changeset.diff("/mnt/data") and b"\n+4\n" in changeset.diff("/file")
+
+
+def test_a_root_that_is_kept_half_way_through_a_rename_has_the_folder_whole():
+    listing = "cd /usr; [ -e share ] || mv moved share; find share | sort | cksum"
+    line = "cd /usr; mv share moved & until [ -e moved ] || ls .agentcell-*/* >/dev/null 2>&1; do :; done"
+    kept = keep(line, image=IMAGE)
+    assert sh(listing, base=kept.id) == sh(listing, image=IMAGE)
+    kept.abort()

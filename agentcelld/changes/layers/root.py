@@ -3,6 +3,7 @@
 import os
 
 from agentcelld.changes.fs.walk import measure
+from agentcelld.changes.layers.copy_ups import restore_all_copy_ups
 from agentcelld.changes.layers.swapped import restore_owners
 from agentcelld.changes.storage.store import Changeset
 from agentcelld.common.removal import remove_tree
@@ -25,6 +26,7 @@ def finalize_root(changeset: Changeset, for_commit: bool) -> bool:
         header.root.swapped = None
     if header.root.swapped:
         restore_owners(changeset)
+    restore_all_copy_ups(os.path.realpath(f"{layer}/upper"))
     count, size = measure(f"{layer}/upper")
     below = next((base.header.root for base in changeset.bases() if base.header.root and not for_commit), None)
     header.root.files, header.root.size = count + (below.files if below else 0), size + (below.size if below else 0)

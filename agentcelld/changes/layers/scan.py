@@ -8,18 +8,18 @@ never saw.
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cache, partial
 from typing import NamedTuple
 
 from agentcelld.changes.fs.tree import EDITED, LONGEST_PATH, Node, Tree, kind_of
 from agentcelld.changes.layers.copies import copies_to_layers
+from agentcelld.changes.layers.copy_ups import is_unfinished_copy_up, restore_copy_up
 from agentcelld.changes.protection.paths import Protection
 from agentcelld.changes.storage.listings import Listing, load_listings
 from agentcelld.changes.storage.manifest import TOO_DEEP, Change, load_manifest, stamp_of
 from agentcelld.changes.storage.store import Changeset
 from agentcelld.kernel import files
-from agentcelld.plan.spec import COPIED_UP_FROM, COPY_UP_PREFIX
 
 
 def scan(changeset: Changeset, touched: list[Change] | None = None) -> list[Change]:
@@ -27,11 +27,11 @@ def scan(changeset: Changeset, touched: list[Change] | None = None) -> list[Chan
     copies_to_layers(changeset, ended := not changeset.has_processes())
     changes = _compare(changeset)
     unfinished = [
-        change for change in reversed(changes) if ended and change.after and _is_unfinished_copy_up(change.path)
+        change for change in reversed(changes) if ended and change.after and is_unfinished_copy_up(change.path)
     ]
     for change in unfinished:
         with Tree(f"{changeset.layer(change.folder)}/upper") as upper:
-            _restore_copy_up(upper, change.path)
+            restore_copy_up(upper, change.path)
     changes = _compare(changeset) if unfinished else changes
     if touched is not None:
         touched += filter(_is_touch, changes)
@@ -194,30 +194,3 @@ class _Scan:
 
     def _was_copied(self, layer: int, path: str) -> bool:
         return self._uppers[layer].attribute(path, "user.overlay.origin") is not None
-
-
-def _is_unfinished_copy_up(path: str) -> bool:
-    return os.path.basename(path).startswith(COPY_UP_PREFIX)
-
-
-def _restore_copy_up(upper: Tree, spare: str) -> None:
-    """Put back a folder that the supervisor was copying up, in order to rename it, when its cell ended.
-
-    Call it for the inner ones of nested moves first. A cell may have staged all this, but can only move its own files
-    that way.
-    """
-    with suppress(OSError):
-        name = os.fsdecode(upper.attribute(spare, COPIED_UP_FROM) or b"")
-        for entry in upper.names(spare):
-            if name in ("", ".", "..") or "/" in name:  # It was only a probe.
-                os.rmdir(entry, dir_fd=upper.at(f"{spare}/{entry}")[0])
-                continue
-            target = os.path.join(os.path.dirname(spare), name, entry)
-            if (found := upper.stat(target)) and not stat.S_ISCHR(found.st_mode):
-                continue
-            upper.forget()
-            old, new = upper.at(f"{spare}/{entry}")[0], upper.at(target)[0]
-            if found:  # the mark of its deletion
-                os.unlink(entry, dir_fd=new)
-            os.rename(entry, entry, src_dir_fd=old, dst_dir_fd=new)
-        os.rmdir(os.path.basename(spare), dir_fd=upper.at(spare)[0])
