@@ -67,6 +67,10 @@ class Settings(Struct, rename="pascal"):
     user: Text | None = None
     entrypoint: tuple[Text, ...] | Text | None = None
     cmd: tuple[Text, ...] | Text | None = None
+    # Only a build reads these.
+    shell: tuple[Text, ...] | None = None
+    labels: dict[str, object] | None = None
+    exposed_ports: dict[str, object] | None = None
 
     @property
     def argv(self) -> tuple[str, ...]:

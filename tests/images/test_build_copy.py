@@ -164,6 +164,19 @@ def test_add_extracts_archives_by_their_content(project, compress):
     assert texts["to/h"] == "f" and top_layer(project, lines)["to/d/f"] == (0o644, 3, 4)
 
 
+def test_add_refuses_a_header_that_would_fill_the_memory(project):
+    project.add({"archive": gzip.compress(tar(file("f", pax_headers={"comment": "x" * 2**21})))})
+    with pytest.raises(agentcell.InvalidRequest, match="1 MiB of headers"):
+        project.build("FROM scratch\nADD archive /")
+
+
+@pytest.mark.parametrize("settings", [{"Labels": ["a"]}, {"Shell": 1}, {"ExposedPorts": "80"}])
+def test_a_base_with_odd_settings_is_refused(project, settings):
+    made.layout(project.path / "base", tar(file("f")), **settings)
+    with pytest.raises(agentcell.InvalidRequest, match="config is malformed"):
+        project.build("FROM ./base\nLABEL a=b\nEXPOSE 80\nCMD x")
+
+
 def test_dockerignore(project):
     project.add({".dockerignore": "# comment\n*.txt\n!b.txt\n**/*.pyc\n/src\n!src/sub/y\n.d*\nDockerfile\nwith*"})
     project.add({"d/c.txt": "c", "d/e/z.pyc": "", "link": Path("a.txt")})

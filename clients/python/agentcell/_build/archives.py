@@ -19,7 +19,18 @@ else:
 
 _CHUNK = 2**18
 _ZSTD = b"\x28\xb5\x2f\xfd"
-_DAMAGE = (tarfile.TarError, EOFError, OSError, ValueError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+_DAMAGE = (tarfile.TarError, EOFError, OSError, ValueError, zlib.error, lzma.LZMAError, zstd.ZstdError, RecursionError)
+_LARGEST_HEADER = 2**20
+_EXTENSIONS = (b"x", b"X", b"g", b"L", b"K")
+
+
+class _Member(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> object:
+        """tarfile's hook for subclasses. It would read an extended header of any size into memory."""
+        if self.type in _EXTENSIONS and self.size > _LARGEST_HEADER:
+            message = f"an entry in an archive has more than {_LARGEST_HEADER >> 20} MiB of headers"
+            raise InvalidRequest(message, "Do not trust that archive.")
+        return super()._proc_member(archive)  # type: ignore[misc]
 
 
 def header(info: tarfile.TarInfo) -> bytes:
@@ -53,7 +64,8 @@ def document(name: str, data: bytes) -> Iterator[bytes]:
 def open_archive(file: io.BufferedReader) -> tarfile.TarFile | None:
     """As in Docker, its content decides and not its name. A file that is no archive is left at its start."""
     try:
-        archive = tarfile.open(fileobj=zstd.ZstdFile(file) if file.peek(4)[:4] == _ZSTD else file)  # noqa: SIM115
+        source = zstd.ZstdFile(file) if file.peek(4)[:4] == _ZSTD else file
+        archive = tarfile.open(fileobj=source, tarinfo=_Member)  # noqa: SIM115
         if archive.next():
             return archive
     except _DAMAGE:
