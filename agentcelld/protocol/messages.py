@@ -316,6 +316,7 @@ class Usage(Struct):
     memory: int
     tasks: int
     failed: bool = False  # the last command that ended
+    is_idle: bool = False  # No command runs or is being killed, and the supervisor is moving no folder.
 
 
 class Discard(Params):

@@ -38,8 +38,7 @@ async def _add_changes(service: ImageService, leases: LeaseManager, lease: Lease
     if not (root and users and lease.changeset) or root.image.id != step.parent or root.kept or users.is_swapped:
         raise InvalidRequest("that cell is not root's, on `parent` alone", "Open it with that `image`, and user=0.")
     await lease.kill_commands()
-    # A job that is being killed counts as running until its last process is gone.
-    while (await lease.cell.call("monitor.usage", {}, Usage)).running:  # noqa: ASYNC110
+    while not (await lease.cell.call("monitor.usage", {}, Usage)).is_idle:  # noqa: ASYNC110
         await trio.sleep(0.002)
     generated = tuple(one.dst for one in lease.plan.spec.root if isinstance(one, File | Link))
     folders = tuple(one.dst for one in lease.plan.spec.root if isinstance(one, Folder))

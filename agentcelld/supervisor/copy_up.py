@@ -38,6 +38,10 @@ class FolderCopyUp:
         self._waiting: list[Notification] = []
         self._worker = 0
 
+    @property
+    def is_at_work(self) -> bool:
+        return bool(self._worker)
+
     def on_rename(self, call: Notification) -> None:
         """Handle a trapped rename. Only one copy-up runs at a time, since one folder may lie in another."""
         try:

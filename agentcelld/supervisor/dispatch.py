@@ -118,6 +118,10 @@ class Supervisor:
         listener = Listener(fd, tree, (program, argv), 1 + bool(self._filters.command), self._callers)
         self._loop.watch(fd, READ, partial(self._on_event, listener))
 
+    @property
+    def is_copying_up(self) -> bool:
+        return self._copy_up.is_at_work
+
     def on_status(self, pid: int, status: int) -> None:
         """Handle a status from the monitor's `wait`. Every status has to be passed here, ptrace stops included."""
         self._copy_up.on_status(pid, status)

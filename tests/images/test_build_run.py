@@ -156,3 +156,9 @@ def test_an_interrupted_build_leaves_nothing(project, number):
         assert b"Traceback" not in build.stderr.read()
     eventually(lambda: not leftovers(project.store))
     assert {one.id for one in agentcell.images.ls(all=True)} == {one.id for one in before}
+
+
+def test_a_job_that_is_killed_in_a_rename_leaves_the_folder_whole(project):
+    listing = "cd /usr; [ -e share ] || mv moved share; find share | sort | cksum"
+    line = "cd /usr; mv share moved & until [ -e moved ] || ls .agentcell-*/* >/dev/null 2>&1; do :; done"
+    assert sh(listing, image=project.build(f"FROM {DEBIAN}\nRUN {line}")) == sh(listing, image=DEBIAN)

@@ -26,6 +26,7 @@ def list_jobs(children: Children) -> list[Job]:
 def usage(children: Children, failed: bool) -> Usage:
     found = children.meter.usage([_text(tree.launch.argv) for tree in children.trees[:16]])
     found.failed = failed
+    found.is_idle = not (children.trees or (children.supervisor and children.supervisor.is_copying_up))
     return found
 
 
