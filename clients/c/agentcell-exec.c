@@ -69,7 +69,7 @@ static void parse(int argc, char **argv, agentcell_options *options, const char 
         default: refuse("bad arguments", "--help lists the flags.");
         }
     }
-    if (optind >= argc)
+    if (optind >= argc && !options->policy && !options->cell)
         refuse("no command was given", "--help has examples.");
     options->argv = (const char *const *)argv + optind;
 }

@@ -20,7 +20,8 @@ bool ac_read_options(agentcell_options *options, const agentcell_options *given,
             return ac_fail(failure, "unsupported", "Upgrade libagentcell.", "an option is newer than this library");
     memset(options, 0, sizeof *options);
     memcpy(options, given, given->size < sizeof *options ? given->size : sizeof *options);
-    if (!options->argv || !options->argv[0])
+    /* An image may name the command, and only a policy or an open cell can have one. */
+    if (!(options->argv && options->argv[0]) && !options->policy && !options->cell)
         return ac_fail(failure, "invalid_request", "Name a program.", "`argv` is empty");
     if (options->cell && (options->policy || (options->secrets && *options->secrets)))
         return ac_fail(failure, "invalid_request", "Give them when you open the cell.",
@@ -56,7 +57,7 @@ bool ac_write_request(struct text *line, const agentcell_options *options, struc
 {
     char number[64];
     ac_add(line, REQUEST("exec") "\"fds\":true,\"argv\":[");
-    for (const char *const *word = options->argv; *word; word++) {
+    for (const char *const *word = options->argv; word && *word; word++) {
         ac_add_comma(line);
         ac_add_word(line, *word);
     }

@@ -13,6 +13,7 @@ from subprocess import DEVNULL, PIPE
 import pytest
 
 from support import BIN, TOP, Sleep, cli, eventually, host
+from support.roots import DEBIAN, needs_debian
 
 SOURCE = TOP / "clients/c"
 SANITIZED = "-g -fsanitize=address,undefined -fno-sanitize-recover=all"
@@ -310,3 +311,11 @@ def test_another_users_socket_is_refused(build, run, start_daemon, tmp_path):
     code, _, err = run("true", executable=tmp_path / "other")
     assert code == 125 and f"belongs to uid {os.geteuid()}, not to you".encode() in err
     assert run("true")[0] == 0
+
+
+@needs_debian
+def test_with_no_command_an_images_own_runs(start, run):
+    process = start("--policy", json.dumps({"image": str(DEBIAN)}), stdin=PIPE)
+    assert outcome(process, b"echo $0") == (0, b"bash\n", b"")
+    status, _, said = run("--policy", "{}")
+    assert (status, b"no image that names a command" in said) == (125, True)
