@@ -14,6 +14,7 @@ import pytest
 import agentcell
 from ray_world import Outside, inside
 from support import Client, Sleep, eventually
+from support.roots import DEBIAN, needs_debian
 
 pytestmark = pytest.mark.timeout(300)
 PATIENCE = 90
@@ -183,6 +184,16 @@ def test_open_cells_keep_their_files_and_spread_over_the_nodes(world):
     with pytest.raises(agentcell.CellLost):
         cell.run(["true"])
     cell.close()
+
+
+@needs_debian
+@inside
+def test_an_image_has_its_command_and_its_users(world):
+    assert world.cluster.run(image=DEBIAN, input="echo $0").stdout == b"bash\n"
+    with world.cluster.cell(image=DEBIAN, user="nobody") as cell:
+        cell.write("/etc/note", "root's", mode=0o600, user="root")
+        assert cell.read("/etc/note", user="root") == b"root's"
+        assert [cell.run(["whoami"], user=user).stdout for user in (None, "root")] == [b"nobody\n", b"root\n"]
 
 
 @inside

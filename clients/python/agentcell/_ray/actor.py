@@ -8,7 +8,7 @@ from typing import Any
 from agentcell._ray.reaper import Reaper
 from agentcell._rpc import daemon
 from agentcell._rpc.event_loop import wait
-from agentcell._sdk.cells import OpenCell, Path, prepare, run_fresh
+from agentcell._sdk.cells import OpenCell, Path, User, prepare, run_fresh
 from agentcell._sdk.results import Changes, Result
 from agentcelld.protocol.caller import places
 from agentcelld.protocol.errors import CellLost, Error
@@ -70,11 +70,11 @@ class AgentCellPool:
     async def _run(self, key: str, command: Exec) -> Result[Any]:
         return await self._cell(key).run(wait, command.params, command.input, command.max_output, command.text)
 
-    async def _read(self, key: str, path: Path, max_size: int) -> bytes:
-        return await self._cell(key).read(wait, path, max_size)
+    async def _read(self, key: str, path: Path, max_size: int, user: User) -> bytes:
+        return await self._cell(key).read(wait, path, max_size, user)
 
-    async def _write(self, key: str, path: Path, data: bytes, mode: int | None) -> None:
-        await self._cell(key).write(wait, path, data, mode)
+    async def _write(self, key: str, path: Path, data: bytes, mode: int | None, user: User) -> None:
+        await self._cell(key).write(wait, path, data, mode, user)
 
     async def _close(self, key: str, failed: bool) -> Changes | None:
         cell = self._cell(key)

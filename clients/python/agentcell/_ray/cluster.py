@@ -15,7 +15,7 @@ from agentcell._ray.actor import Exec
 from agentcell._ray.node import Node
 from agentcell._ray.scheduler import Scheduler, Work
 from agentcell._rpc.params import exec_params
-from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, Env, Path, checked_input
+from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, Env, Path, User, checked_input
 from agentcell._sdk.results import Changes, Result
 from agentcelld.protocol.caller.keys import check_key
 from agentcelld.protocol.errors import CellLost, Error, InvalidPolicy, InvalidRequest
@@ -26,7 +26,7 @@ class Command:
 
     def __init__(
         self,
-        argv: Argv,
+        argv: Argv = (),
         *,
         input: bytes | str | None = None,
         timeout: float | None = None,
@@ -71,17 +71,17 @@ class Cluster:
     # fmt: off
     @overload
     def run(
-        self, argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ..., cwd: Path | None = ...,
+        self, argv: Argv = ..., *, input: bytes | str | None = ..., timeout: float | None = ..., cwd: Path | None = ...,
         max_output: int | None = ..., text: Literal[False] = ..., **policy: object,
     ) -> Result[bytes]: ...
     @overload
     def run(
-        self, argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ..., cwd: Path | None = ...,
+        self, argv: Argv = ..., *, input: bytes | str | None = ..., timeout: float | None = ..., cwd: Path | None = ...,
         max_output: int | None = ..., text: Literal[True], **policy: object,
     ) -> Result[str]: ...
     def run(
-        self, argv: Argv, *, input: bytes | str | None = None, timeout: float | None = None, cwd: Path | None = None,
-        max_output: int | None = MAX_OUTPUT, text: bool = False, **policy: object,
+        self, argv: Argv = (), *, input: bytes | str | None = None, timeout: float | None = None,
+        cwd: Path | None = None, max_output: int | None = MAX_OUTPUT, text: bool = False, **policy: object,
     ) -> Result[Any]:
         # fmt: on
         """As `agentcell.run`, on the node with the most room."""
@@ -181,31 +181,35 @@ class Cell:
     # fmt: off
     @overload
     def run(
-        self, argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ...,
+        self, argv: Argv = ..., *, input: bytes | str | None = ..., timeout: float | None = ...,
         cwd: Path | None = ..., env: Env | None = ..., max_output: int | None = ..., text: Literal[False] = ...,
+        user: User = ...,
     ) -> Result[bytes]: ...
     @overload
     def run(
-        self, argv: Argv, *, input: bytes | str | None = ..., timeout: float | None = ...,
+        self, argv: Argv = ..., *, input: bytes | str | None = ..., timeout: float | None = ...,
         cwd: Path | None = ..., env: Env | None = ..., max_output: int | None = ..., text: Literal[True],
+        user: User = ...,
     ) -> Result[str]: ...
     def run(
-        self, argv: Argv, *, input: bytes | str | None = None, timeout: float | None = None,
+        self, argv: Argv = (), *, input: bytes | str | None = None, timeout: float | None = None,
         cwd: Path | None = None, env: Env | None = None, max_output: int | None = MAX_OUTPUT, text: bool = False,
+        user: User = None,
     ) -> Result[Any]:
         # fmt: on
         """Run a command and wait for it. `env` adds to the cell's environment."""
-        command = Exec(exec_params(argv, cwd, env, timeout), checked_input(input, max_output), max_output, text)
+        params = exec_params(argv, cwd, env, timeout, user=user)
+        command = Exec(params, checked_input(input, max_output), max_output, text)
         result: Result[Any] = self._node.ask("run", self._key, command)
         return result
 
-    def read(self, path: Path, *, max_size: int = MAX_FILE) -> bytes:
+    def read(self, path: Path, *, max_size: int = MAX_FILE, user: User = None) -> bytes:
         """A file's content, read with a command's rights. A relative path starts where commands do."""
-        return bytes(self._node.ask("read", self._key, path, max_size))
+        return bytes(self._node.ask("read", self._key, path, max_size, user))
 
-    def write(self, path: Path, data: bytes | str, *, mode: int | None = None) -> None:
+    def write(self, path: Path, data: bytes | str, *, mode: int | None = None, user: User = None) -> None:
         """Write a file with a command's rights, making missing folders."""
-        self._node.ask("write", self._key, path, checked_input(data, None), mode)
+        self._node.ask("write", self._key, path, checked_input(data, None), mode, user)
 
     def close(self) -> None:
         """End the cell, unless it has ended already."""
