@@ -245,3 +245,9 @@ def test_an_archive_unpacks_whoever_owned_its_files(served):
     assert (result.exit_code, result.stdout) == (0, "0\n")
     assert ["2000000000" in note for note in result.notes] == [True] * HAS_USERS
     assert sh("chown 7 /tmp/f; stat -c %u:%g /tmp/f", served) == ("7:0\n" if HAS_USERS else "0:0\n")
+
+
+@pytest.mark.parametrize("user", ["", "a b", 1.5])
+def test_what_is_no_user_is_refused_in_words(debian, user):
+    with pytest.raises(agentcell.InvalidRequest, match="is no name or number"):
+        debian.run(["true"], user=user)

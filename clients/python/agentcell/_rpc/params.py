@@ -35,6 +35,6 @@ def exec_params(
 
 
 def user_param(user: object) -> dict[str, Any]:
-    if user is not None and type(user) not in (str, int):
+    if user is not None and (type(user) not in (str, int) or str(user).split() != [str(user)]):
         raise InvalidRequest(f"`user`: {user!r} is no name or number", "Give 'NAME', 'NAME:GROUP' or a uid.")
     return {} if user is None else {"user": user}
