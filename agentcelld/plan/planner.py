@@ -2,6 +2,8 @@
 
 import os
 
+from msgspec.structs import replace
+
 from agentcelld.common.paths import within
 from agentcelld.plan import etc, home, java, nested, package_data, system, without_supervisor
 from agentcelld.plan.access import plan_landlock
@@ -90,8 +92,8 @@ def make_plan(policy: Policy, host: Host) -> Plan:
     root, mounts = layout.steps()
     root = tuple(system.relative_to_copy(step, copy) for step in root) if copy else root
     root = writable.with_owners(root) if writable else root
-    overlays = [one.dst for one in granted if one.kind == "overlay"] + ["/"] * bool(writable)
-    limits = plan_limits(policy, host, granted, mounts, overlays)
+    overlays = [replace(one, dst=layout.resolve(one.dst)) for one in granted if one.kind == "overlay"]
+    limits = plan_limits(policy, host, granted, mounts, [one.dst for one in overlays] + ["/"] * bool(writable))
     # bubblewrap fails on a mount that is a link.
     redirects = policy.network == "gate" and not (policy.nested or writable)
     stores = java.find_stores(layout, tools.grants, snapshot) if redirects else {}
@@ -116,7 +118,7 @@ def make_plan(policy: Policy, host: Host) -> Plan:
         open_files=host.open_files,
         watch=limits.watch,
         idle_launchers=min(policy.pids // 128, 4),  # They count as tasks.
-        supervision=plan_supervision(policy, host, granted, paths, sockets),
+        supervision=plan_supervision(policy, host, overlays, paths, sockets),
         nested=policy.nested,
         java_stores=tuple(stores.values()),
         users=writable.users(granted) if writable else None,

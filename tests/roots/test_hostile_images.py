@@ -34,6 +34,11 @@ def test_a_grant_is_guarded_wherever_links_take_it(derive, repo, files, place):
     assert not (repo / ".git/hooks/pre-commit").exists() and not (repo / ".envrc").exists()
 
 
+def test_an_overlay_may_cover_a_link_that_leads_to_it(derive, repo):
+    image = derive(links(work="/srv/x/back", srv_x_back="/srv/x"))
+    assert sh("cd /srv/x; mv .git moved; cat file", image=image, overlay=f"{repo}:/work") == "1\n"
+
+
 @pytest.mark.parametrize("path", ["/a" * 3000, "/a/.." * 800])
 def test_a_path_with_too_many_names_is_refused(derive, repo, path):
     for image in (derive(WorkingDir=path), derive(Env=[f"HOME={path}"]), derive(links(etc=path[:4000] + "/b"))):
