@@ -29,7 +29,8 @@ MOST_LAYERS = 256
 _OF_THE_NETWORK = ("/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
 _NO_APT_SANDBOX = b'APT::Sandbox::User "root";\n'  # apt checks that its change of user has worked.
 _ROOT_ALONE = {"/etc/passwd": b"root:x:0:0::/root:/bin/sh\n", "/etc/group": b"root:x:0:\n"}
-_FOLDERS = {"/tmp": 0o1777, "/var/tmp": 0o1777, "/run": 0o755, "/root": 0o700}
+_SHARED = {"/tmp": 0o1777, "/var/tmp": 0o1777}
+_FOLDERS = {**_SHARED, "/run": 0o755, "/root": 0o700}
 
 
 class RootPlanner:
@@ -83,6 +84,7 @@ class RootPlanner:
             missing += [File(path, text) for path, text in _ROOT_ALONE.items()]
             missing += [Folder(path, mode) for path, mode in _FOLDERS.items()]
             missing += [generated.nodes["/etc/nsswitch.conf"], Link("/var/run", "../run")]
+            layout.add(*(Folder(path, mode) for path, mode in _SHARED.items() if self._is_shared_in_rootfs(path)))
         if self._host.ids.is_single and self._stack.mode(self.layout.resolve("/etc/apt/apt.conf.d")):
             missing.append(File("/etc/apt/apt.conf.d/00agentcell", _NO_APT_SANDBOX))
         if self._makes_home:
@@ -90,6 +92,12 @@ class RootPlanner:
         if self._image.workdir:
             missing.append(Folder(layout.resolve(self._image.workdir), owner=self.account[:2]))
         layout.add(*(replace(step, dst=at) for step in missing if layout.is_free(at := self._place(step.dst))))
+
+    def _is_shared_in_rootfs(self, path: str) -> bool:
+        """Neither `agentcell pack` nor an ordinary user's `tar x` leaves such a folder writable for everyone."""
+        if not (self._rootfs and path in _SHARED and self.layout.resolve(path) == path):
+            return False
+        return stat.S_ISDIR(self._stack.mode(path)) and self._stack.layer_of(path) not in self._kept
 
     def _place(self, path: str) -> str:
         """The path with the links in its folders followed."""
@@ -108,7 +116,7 @@ class RootPlanner:
     def _as_below(self, folder: Folder) -> Folder:
         if within(folder.dst, "/dev") or within(folder.dst, "/sys"):
             return folder
-        mode = self._stack.mode(folder.dst)
+        mode = self._stack.mode(folder.dst) | (_SHARED[folder.dst] if self._is_shared_in_rootfs(folder.dst) else 0)
         owner = (0, 0) if self._host.ids.is_single else folder.owner or self._stack.owner(folder.dst)
         return Folder(folder.dst, stat.S_IMODE(mode) if stat.S_ISDIR(mode) else folder.mode, owner)
 

@@ -126,3 +126,24 @@ def test_a_packed_tree_can_be_made_writable(tmp_path):
 def test_map_says_that_it_needs_the_callers_python():
     with pytest.raises(agentcell.CellLost, match="this image cannot run"):
         agentcell.map(abs, [1], image="scratch")
+
+
+def test_every_user_of_a_packed_tree_can_write_in_tmp(tmp_path):
+    root = tmp_path / "root"
+    assert cli("pack", "--minimal", root).returncode == 0
+    for name in ("tmp", "var/tmp"):
+        (root / name).mkdir(0o755, parents=True, exist_ok=True)
+    (root / "tmp/kept").touch()
+    with agentcell.Cell(rootfs=root, writable_root=True) as cell:
+        assert sh("touch /tmp/a /var/tmp/b; ls /tmp", cell, user=1000).split() == ["a", "kept"]
+        sh("chmod 700 /var/tmp", cell)
+        snapshot = cell.snapshot()
+    assert sh("stat -c %a /tmp /var/tmp", base=snapshot.id).split() == ["1777", "700"]
+    assert (root / "tmp").stat().st_mode & 0o7777 == 0o755
+    snapshot.abort()
+
+
+def test_the_key_takes_what_an_import_returns():
+    (image,) = agentcell.images.import_(DEBIAN, "as-an-object")
+    assert sh("cat /etc/debian_version", image=image) == sh("cat /etc/debian_version", image=DEBIAN)
+    agentcell.images.remove("as-an-object")

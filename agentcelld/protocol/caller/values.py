@@ -107,6 +107,7 @@ def absolute(key: str, path: object) -> str:
 def _image(key: str, value: object) -> str:
     from agentcelld.protocol.caller.image_key import as_path
 
+    value = getattr(value, "id", value)  # what a build or a pull returns
     if not isinstance(value, str | os.PathLike) or not value or "\0" in os.fsdecode(value):
         raise InvalidPolicy(f"`{key}`: {value!r} is not an image", "Give a name, a registry's reference or a path.")
     path = as_path(value) if isinstance(value, str) else value
