@@ -30,12 +30,13 @@ from agentcelld.kernel.idmap import HostIds
 from agentcelld.protocol import image_pins
 from agentcelld.protocol.caller.gitfiles import git_folder
 from agentcelld.protocol.changes import Import, Snapshot
-from agentcelld.protocol.errors import InvalidPolicy, InvalidRequest, NotFound, Unsupported, printable
+from agentcelld.protocol.errors import Denied, InvalidPolicy, InvalidRequest, NotFound, Unsupported, printable
 
 _DAMAGE = (
     zipfile.BadZipFile, zlib.error, EOFError, KeyError, ValueError, TypeError, OverflowError, RuntimeError,
     InvalidPolicy,
 )  # fmt: skip
+_OF_THE_SYSTEM = ("/dev/shm", "/etc", "/proc", "/run", "/sys", "/var/lib", "/var/log")
 _OF_BAD_NAMES = (errno.EEXIST, errno.ENAMETOOLONG, errno.EINVAL, errno.EFBIG, errno.ERANGE, errno.E2BIG, errno.ENOENT)
 
 
@@ -112,7 +113,18 @@ def _find(exported: str, params: Import) -> str:
         raise NotFound(f"the changeset is of {printable(path)}, which is no folder here", remedy)
     if within(state := os.path.dirname(image_pins.store_folder()), path) or within(path, state):
         raise Unsupported(f"{printable(path)} cannot be copy-on-write, for the state folder is there", "Use --map.")
+    is_named = params.keep_policy or any(within(normalise(exported), old) for old in params.folders)
+    if not is_named and _may_be_private(path, dict(params.variables).get("HOME") or os.path.expanduser("~")):
+        remedy = printable(f"If cells that start from it are to see that folder, name it: --map {exported}={path}")
+        raise Denied(f"the changeset is of {printable(path)}, which may hold private files", remedy)
     return path
+
+
+def _may_be_private(folder: str, home: str) -> bool:
+    """The file chooses the folder, and a cell that starts from it can read all that is there."""
+    tops = (os.path.realpath(home), *_OF_THE_SYSTEM)
+    is_near_any = any(within(folder, top) or within(top, folder) for top in tops)
+    return is_near_any or "/." in folder or os.stat(folder).st_uid != os.geteuid()
 
 
 def _header(described: Description, params: Import, ids: HostIds) -> tuple[Header, list[str]]:

@@ -121,6 +121,8 @@ class RootPlanner:
         return Folder(folder.dst, stat.S_IMODE(mode) if stat.S_ISDIR(mode) else folder.mode, owner)
 
     def users(self, grants: list[Grant]) -> Users:
+        if not (self._host.root or self._host.ids.is_single):
+            _check_groups(grants, self.snapshot)
         owner = self._owner_of(grants)
         is_swapped = owner != (0, 0) and not self._host.root
         return Users(self._user, self.account, owner, self._host.ids.size, is_swapped, self._image.argv)
@@ -161,6 +163,18 @@ def _check_keys(policy: Policy) -> None:
             raise Unsupported(
                 f"a writable root cannot be combined with {key}, since {reason}", "Leave one of them out."
             )
+
+
+def _check_groups(grants: list[Grant], snapshot: HostSnapshot) -> None:
+    """A command gets the groups of its user in the cell, in place of those that the daemon has on the host."""
+    groups = set(os.getgroups()) - {os.getegid()}
+    for grant in grants:
+        needed = stat.S_IROTH | stat.S_IWOTH * (grant.writable or grant.kind in ("device", "socket"))
+        found = snapshot.stat(grant.src)
+        is_groups = found and found.st_uid != os.geteuid() and found.st_gid in groups and ~found.st_mode & needed
+        if is_groups and "system.posix_acl_access" not in os.listxattr(grant.src):
+            message = f"{grant.src} is open to you only through a group, which the users of a writable root do not have"
+            raise Unsupported(message, f"Have its owner open it to you: setfacl -m u:{os.geteuid()}:rwX {grant.src}")
 
 
 def _find_rootfs(given: str, host: Host, snapshot: HostSnapshot) -> str:

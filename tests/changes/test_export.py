@@ -74,6 +74,16 @@ def test_folders_are_mapped_and_conflicts_are_found_by_content(repo, tmp_path):
         agentcell.import_changeset(file)
 
 
+@pytest.mark.parametrize("place", ["home/documents", ".keys"])
+def test_a_private_folder_has_to_be_named(home, place):
+    (folder := home.parent / place).mkdir()
+    ident = agentcell.run(["touch", "/in/new"], overlay=f"{folder}:/in", changes="keep").changes.id
+    agentcell.Changeset(ident).export(file := home.parent / "file")
+    with pytest.raises(agentcell.Denied, match=f"may hold private files.*--map {folder}={folder}"):
+        agentcell.import_changeset(file)
+    assert sh("ls /in", base=agentcell.import_changeset(file, folders={folder: folder}).id) == "new\n"
+
+
 def test_a_policy_grants_nothing_unless_it_is_kept(tmp_path, note):
     keys = {"ro": [note], "egress": ["example.com"], "allow_syscall": ["keyctl"], "env": {"A": "1"}}
     with agentcell.Cell(**keys) as cell:

@@ -4,12 +4,16 @@ import errno
 import os
 import stat
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
 import agentcell
 from agentcelld.common.accounts import NoSuchAccount, find_account
-from support import BIN, ROOT, Daemon, attempt, cli, sh, using_landlock
+from agentcelld.plan.snapshot import HostSnapshot
+from agentcelld.plan.spec import Grant
+from agentcelld.plan.writable_root import _check_groups
+from support import BIN, ROOT, Daemon, attempt, cli, host, sh, using_landlock
 from support.roots import DEBIAN, HAS_USERS, REPOSITORY, needs_debian
 
 pytestmark = [needs_debian, pytest.mark.also_as_root]
@@ -201,6 +205,20 @@ def test_a_server_knows_its_peer_where_the_supervisor_connects(daemon, tmp_path,
         stack.callback(older.stop)
         monkeypatch.setenv("AGENTCELL_SOCKET", str(older.path))
         assert attempt(code, image=DEBIAN, ro=tmp_path) == errno.EACCES
+
+
+@pytest.mark.root
+@pytest.mark.needs("setfacl")
+def test_a_grant_that_needs_a_group_of_the_hosts_is_refused(tmp_path, monkeypatch):
+    """Only root can make such a folder, so the daemon's ids are pretended."""
+    os.chown(tmp_path, 5, 6)
+    tmp_path.chmod(0o770)
+    monkeypatch.setattr(os, "getgroups", lambda: [6])
+    check = partial(_check_groups, [Grant("/in", str(tmp_path), True, True)], HostSnapshot())
+    with pytest.raises(agentcell.Unsupported, match="only through a group") as refusal:
+        check()
+    host(refusal.value.remedy.partition(": ")[2], tmp_path)
+    assert check() is None
 
 
 @pytest.mark.one_id
