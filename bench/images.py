@@ -1,10 +1,10 @@
 """Cells from images and snapshots, beside bubblewrap and rootless podman. podman needs subordinate ids."""
 
-import json
 import os
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,7 +15,7 @@ from measure import BIN, TRUE, Row, bubblewrap, launch, medians, private_daemon
 
 import agentcell
 
-SETTLE = 0.03
+SETTLE, TEARDOWN = 0.03, 4
 CELLS, CHANGED_FILES = 100, 10_000
 RUNTIME = "runc" if os.path.isdir("/sys/fs/cgroup/unified") else "crun"  # crun refuses the hybrid layout of cgroups.
 DOCKERFILE = """
@@ -32,7 +32,16 @@ def in_cell(**policy: Any) -> Callable[[], object]:
 def podman(scratch: Path) -> Iterator[Callable[[], object] | None]:
     """It has storage of its own and no network, which is as little as it can do."""
     start = ["podman", "--root", f"{scratch}/podman", "--runroot", f"{scratch}/run", "--runtime", RUNTIME]
-    start += ["--tmpdir", f"{scratch}/tmp", "--events-backend", "none", "--cgroup-manager", "cgroupfs"]
+    start += [
+        "--tmpdir",
+        f"{scratch}/tmp",
+        "--storage-driver",
+        "overlay",
+        "--events-backend",
+        "none",
+        "--cgroup-manager",
+        "cgroupfs",
+    ]
     if not shutil.which("podman"):
         yield None
         return
@@ -61,27 +70,23 @@ def starting(scratch: Path) -> Iterator[Row | str]:
     agentcell.Changeset(snapshot.id).abort()
 
 
-def _private_memory(pid: int) -> float:
-    """The megabytes that a process and all below it do not share with files. Anyone may read this of any process."""
-    status = Path(f"/proc/{pid}/status").read_text()
-    children = (
-        child for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
-    )
-    return int(status.partition("\nRssAnon:")[2].split()[0]) * 1024 / 1e6 + sum(
-        map(_private_memory, map(int, children))
-    )
+def _memory_in_use() -> float:
+    """The megabytes that the machine cannot reclaim, with the kernel's own for mounts and namespaces."""
+    sizes = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+    kinds = ("AnonPages:", "Shmem:", "SUnreclaim:", "PageTables:", "KernelStack:")
+    return sum(int(sizes[kind]) for kind in kinds) * 1024 / 1e6
 
 
 def _crowd(scratch: Path, **policy: Any) -> tuple[float, float]:
     """The memory and the disk space that each open cell takes, in megabytes."""
-    os.sync()
-    free = shutil.disk_usage(scratch).free
+    time.sleep(TEARDOWN)
+    before = _memory_in_use()
     with ExitStack() as stack:
         for _ in range(CELLS):
             stack.enter_context(agentcell.Cell(**policy)).run([TRUE])
-        pids = [cell["pid"] for cell in json.loads(subprocess.check_output([BIN / "agentcell", "ls", "--json"]))]
-        monitors = (int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1]) for pid in pids)
-        return sum(map(_private_memory, monitors)) / CELLS, (free - shutil.disk_usage(scratch).free) / 1e6 / CELLS
+        memory = _memory_in_use() - before
+        listing = subprocess.run(["du", "-sB1", scratch / "state/agentcell/changes"], capture_output=True, check=False)
+        return memory / CELLS, int(listing.stdout.split()[0]) / 1e6 / CELLS
 
 
 def crowding(scratch: Path) -> Iterator[Row | str]:

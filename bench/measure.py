@@ -105,6 +105,8 @@ def private_daemon() -> Iterator[Path]:
         os.environ["AGENTCELL_SOCKET"] = f"{folder}/socket/pool.sock"
         os.environ["AGENTCELL_LSM_SOCKET"] = f"{folder}/socket/lsm.sock"
         os.environ["XDG_STATE_HOME"] = f"{folder}/state"
+        Path(folder, "registries.conf").write_text("unqualified-search-registries = []")  # Nothing is ever pulled.
+        os.environ["CONTAINERS_REGISTRIES_CONF"] = f"{folder}/registries.conf"
         with subprocess.Popen([BIN / "agentcelld", "pool", "--size", "4", "--max-cells", "512"]) as daemon:
             try:
                 while daemon.poll() is None and not os.path.exists(os.environ["AGENTCELL_SOCKET"]):

@@ -6,7 +6,7 @@ from agentcelld.kernel.syscall_table import NUMBERS
 from agentcelld.plan import nested
 from agentcelld.plan.landlock_tier_calls import NEVER_ALLOWED
 from agentcelld.plan.plan import Plan
-from agentcelld.plan.supervision import BYPASSING, may_chroot
+from agentcelld.plan.supervision import BYPASSING
 from agentcelld.plan.syscalls import DENIED
 from agentcelld.protocol.messages import Ruling
 from agentcelld.protocol.policy import Policy
@@ -37,9 +37,6 @@ def rule_on_call(policy: Policy, plan: Plan, name: str, was_denied: bool = False
         return Ruling("call", name, True, flag("allow_syscall", name))
     if policy.nested and name in nested.ALLOWED:
         return Ruling("call", name, True, "--nested")
-    supervision = plan.spec.supervision
-    if name == "chroot" and may_chroot(policy, bool(supervision and (supervision.paths or supervision.sockets))):
-        return Ruling("call", name, True, "the root of a writable root may call it")
     if name in _IN_PART and not was_denied:
         return Ruling("call", name, True, f"it is denied only {_IN_PART[name]}")
     is_unseen = name in _UNSEEN_BY_PATH_LAYER and plan.spec.path_layer and not (policy.nested and name == "openat2")

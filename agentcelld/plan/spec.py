@@ -134,7 +134,7 @@ class Filters(Struct, frozen=True):
     launcher: bytes  # denies what starting a launcher needs. It is part of `notify` where there is one.
     notify: bytes  # the calls that wait for the supervisor
     command: bytes  # what a launcher could not work under, such as `deny_syscall`
-    is_default: bool = True  # no call that is denied by default is allowed or can be asked for, unless `chroot`
+    is_default: bool = True  # no call that is denied by default is allowed, or can be asked for
     tripping: frozenset[str] = frozenset()  # the calls that are trapped because they are denied
     askable: frozenset[str] = frozenset()  # those of them that a yes lets through
     early: bool = False  # nothing that a launcher does is trapped, so it can load that filter for all its commands

@@ -141,15 +141,6 @@ def held_files(paths: PathLayer | None, user: User) -> list[str]:
     return [root.dst for root in files if agents.judge(root.src) == "protected"]
 
 
-def may_chroot(policy: Policy, judges_paths: bool) -> bool:
-    """Whether `chroot` is allowed unasked, as in a container, where services such as sshd need it.
-
-    It is not where a supervisor judges or reports paths, since that reads them from the cell's own root.
-    """
-    is_watched = judges_paths or policy.has_supervisor
-    return policy.has_writable_root and not is_watched and "chroot" not in policy.deny_syscall
-
-
 def may_nest(policy: Policy) -> bool:
     return policy.nested or bool(_NESTING & set(policy.allow_syscall))
 

@@ -43,7 +43,6 @@ from agentcelld.plan.spec import AIMED_AT_A_PID, PROBED_CALLS, Filters, PathLaye
 from agentcelld.plan.supervision import (
     BYPASSING,
     check_bypasses,
-    may_chroot,
     path_calls,
     restart_calls,
     traps_trips,
@@ -116,10 +115,9 @@ def plan_filters(
     if paths:
         check_bypasses(policy, host.landlock_abi >= 2)
     landlock_tier = LandlockTierFacts(host.landlock_abi, policy.network == "host", bool(policy.device))
-    chroots = may_chroot(policy, bool(paths) or guards_sockets)
     inputs = _FilterInputs(
         machine=host.machine,
-        allowed=allowed | (nested.ALLOWED - denied if policy.nested else {"chroot"} if chroots else set()),
+        allowed=allowed | (nested.ALLOWED - denied if policy.nested else frozenset()),
         nested=policy.nested,
         denied=with_predecessors(host.machine, denied),
         trip=KILL if policy.on_trip == "kill" else _EPERM,
@@ -250,7 +248,7 @@ def _filters(inputs: _FilterInputs) -> Filters:
         launcher,
         notify,
         command,
-        not (inputs.allowed - {"chroot"} or inputs.asks or inputs.nested),
+        not (inputs.allowed or inputs.asks or inputs.nested),
         frozenset(tripping),
         frozenset(tripping.keys() - unaskable if inputs.asks else ()),
         early=bool(trapped) and not inputs.reports,

@@ -52,18 +52,17 @@ def test_pid_1_and_the_launcher_cannot_be_read(pid):
 def test_the_layers_cannot_be_reached_even_with_chroot():
     leave = "os.mkdir('/in'); os.chroot('/in'); [os.chdir('..') for _ in range(9)]; os.chroot('.')"
     look = f"assert os.path.isdir('/in') and os.listdir('{STAND_INS}') == []; open('{MASKS}/new', 'w')"
-    assert attempt(f"{leave}; {look}", image=DEBIAN) == errno.EROFS
+    assert attempt(f"{leave}; {look}", image=DEBIAN, allow_syscall=["chroot"]) == errno.EROFS
 
 
-def test_root_can_chroot_unless_the_supervisor_judges_paths(debian, tmp_path):
+def test_chroot_takes_a_flag_that_the_denial_names(debian, tmp_path):
     enter = "os.chroot('/usr'); os.rename('/share/perl5', '/share/moved'); os.listdir('/share/moved')"
-    assert attempt(enter, debian, user="nobody") == errno.EPERM
-    assert attempt(enter, debian) is None
-    for policy in ({"bind": tmp_path}, {"deny_syscall": ["chroot"]}, {"audit": ["exec"]}):
-        assert attempt(enter, image=DEBIAN, **policy) == errno.EPERM
-    (denial,) = agentcell.run(["chroot", "/", "true"], image=DEBIAN, bind=tmp_path).denials
+    assert attempt(enter, debian) == errno.EPERM
+    (denial,) = debian.run(["chroot", "/", "true"]).denials
     assert denial.allow == "--allow-syscall chroot"
-    assert attempt(enter, image=DEBIAN, bind=tmp_path, allow_syscall=["chroot"]) is None
+    for policy in ({}, {"bind": tmp_path}):
+        assert attempt(enter, image=DEBIAN, allow_syscall=["chroot"], **policy) is None
+    assert attempt(enter, image=DEBIAN, allow_syscall=["chroot"], user="nobody") == errno.EPERM
 
 
 def test_no_advice_is_given_that_is_refused_or_beside_the_point(debian):
