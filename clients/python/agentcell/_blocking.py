@@ -6,14 +6,14 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 from agentcell._map.client import MAX_VALUE, run_map
-from agentcell._rpc.params import exec_params
 from agentcell._rpc.waiting import blocking, run_blocking
 from agentcell._sdk import changes, fast_path
-from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, Env, OpenCell, Path, User, prepare, run_fresh
+from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, OpenCell, Path, User, prepare, run_fresh
 from agentcell._sdk.changes import ChangesetInfo, Folders, Paths, RefMove
+from agentcell._sdk.options import CommandOptions, command_params, take_options
 from agentcell._sdk.pipeline import Stages, run_pipeline
 from agentcell._sdk.process import PIPE, Process, Stream
 from agentcell._sdk.results import (
@@ -43,8 +43,8 @@ def run(
     max_output: int | None = ..., text: Literal[True], pass_fds: Sequence[int] = ..., **policy: object,
 ) -> Result[str]: ...
 def run(
-    argv: Argv = (), *, input: bytes | str | None = None, timeout: float | None = None, cwd: Path | None = None,
-    max_output: int | None = MAX_OUTPUT, text: bool = False, pass_fds: Sequence[int] = (), **policy: object,
+    argv: Argv = (), *, input: bytes | str | None = None, max_output: int | None = MAX_OUTPUT, text: bool = False,
+    **policy: object,
 ) -> Result[Any]:
     # fmt: on
     """Run a command in a fresh cell. Other keywords are policy keys, such as `workspace`, and `decide`.
@@ -52,7 +52,7 @@ def run(
     With no `argv`, the `image`'s own command runs. Of each stream, the first and last bytes are kept,
     `max_output` in all; None keeps everything.
     """
-    params = exec_params(argv, cwd, None, timeout, pass_fds)
+    params = command_params(argv, take_options(policy))
     resolved, decider = prepare(blocking, policy)
     params |= resolved
     if not decider and (result := fast_path.run(fast_path.daemon_connections(), params, input, max_output, text)):
@@ -105,25 +105,22 @@ class Cell:
     # fmt: off
     @overload
     def run(
-        self, argv: Argv = ..., *, input: bytes | str | None = ..., timeout: float | None = ...,
-        cwd: Path | None = ..., env: Env | None = ..., max_output: int | None = ..., text: Literal[False] = ...,
-        pass_fds: Sequence[int] = ..., user: User = ...,
+        self, argv: Argv = ..., *, input: bytes | str | None = ..., max_output: int | None = ...,
+        text: Literal[False] = ..., **options: Unpack[CommandOptions],
     ) -> Result[bytes]: ...
     @overload
     def run(
-        self, argv: Argv = ..., *, input: bytes | str | None = ..., timeout: float | None = ...,
-        cwd: Path | None = ..., env: Env | None = ..., max_output: int | None = ..., text: Literal[True],
-        pass_fds: Sequence[int] = ..., user: User = ...,
+        self, argv: Argv = ..., *, input: bytes | str | None = ..., max_output: int | None = ...,
+        text: Literal[True], **options: Unpack[CommandOptions],
     ) -> Result[str]: ...
     def run(
-        self, argv: Argv = (), *, input: bytes | str | None = None, timeout: float | None = None,
-        cwd: Path | None = None, env: Env | None = None, max_output: int | None = MAX_OUTPUT, text: bool = False,
-        pass_fds: Sequence[int] = (), user: User = None,
+        self, argv: Argv = (), *, input: bytes | str | None = None, max_output: int | None = MAX_OUTPUT,
+        text: bool = False, **options: Unpack[CommandOptions],
     ) -> Result[Any]:
         # fmt: on
         """Run a command and wait for it. `env` adds to the cell's environment, and `user` replaces its user."""
         self._latest = None
-        cell, params = self._cell, exec_params(argv, cwd, env, timeout, pass_fds, user)
+        cell, params = self._cell, command_params(argv, options)
         began = time.time()
         if cell.is_plain and (result := fast_path.run(cell.connections, params, input, max_output, text)):
             if type(result.denials) is Unfetched:
@@ -138,15 +135,11 @@ class Cell:
         stdin: Stream = PIPE,
         stdout: Stream = PIPE,
         stderr: Stream = PIPE,
-        timeout: float | None = None,
-        cwd: Path | None = None,
-        env: Env | None = None,
         text: bool = False,
-        pass_fds: Sequence[int] = (),
-        user: User = None,
+        **options: Unpack[CommandOptions],
     ) -> Process:
         """Start a command without waiting. Streams are given as to `subprocess.Popen`, but default to pipes."""
-        params = exec_params(argv, cwd, env, timeout, pass_fds, user)
+        params = command_params(argv, options)
         connection = run_blocking(self._cell.connections.connect(blocking))
         streams = stdin, stdout, stderr
         self._latest = process = Process(self._cell, connection, argv, params, streams, text, self._processes)

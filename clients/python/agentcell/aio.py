@@ -5,18 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 from agentcell._map.client import MAX_VALUE, run_map
 from agentcell._rpc.connection import Connection
 from agentcell._rpc.event_loop import wait
-from agentcell._rpc.params import exec_params
 from agentcell._sdk import changes
 from agentcell._sdk.aio_process import Process
-from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, Env, OpenCell, Path, User, prepare, run_fresh
+from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, OpenCell, Path, User, prepare, run_fresh
 from agentcell._sdk.changes import ChangesetInfo, Folders, Paths, RefMove
 from agentcell._sdk.images import ImageInfo
 from agentcell._sdk.images import Path as ImagePath
+from agentcell._sdk.options import CommandOptions, command_params, take_options
 from agentcell._sdk.pipeline import Stages, run_pipeline
 from agentcell._sdk.results import Change, Changes, HeldBack, Job, Outcome, PipelineResult, Result, from_reply
 from agentcelld.protocol.errors import InvalidRequest
@@ -52,12 +52,12 @@ async def run(
     max_output: int | None = ..., text: Literal[True], pass_fds: Sequence[int] = ..., **policy: object,
 ) -> Result[str]: ...
 async def run(
-    argv: Argv = (), *, input: bytes | str | None = None, timeout: float | None = None, cwd: Path | None = None,
-    max_output: int | None = MAX_OUTPUT, text: bool = False, pass_fds: Sequence[int] = (), **policy: object,
+    argv: Argv = (), *, input: bytes | str | None = None, max_output: int | None = MAX_OUTPUT, text: bool = False,
+    **policy: object,
 ) -> Result[Any]:
     # fmt: on
     """As `agentcell.run`."""
-    params = exec_params(argv, cwd, None, timeout, pass_fds)
+    params = command_params(argv, take_options(policy))
     resolved, decider = prepare(wait, policy)
     return await run_fresh(wait, params | resolved, input, max_output, text, decider)
 
@@ -105,30 +105,24 @@ class Cell:
     # fmt: off
     @overload
     async def run(
-        self, argv: Argv = ..., *, input: bytes | str | None = ..., timeout: float | None = ...,
-        cwd: Path | None = ..., env: Env | None = ..., max_output: int | None = ..., text: Literal[False] = ...,
-        pass_fds: Sequence[int] = ..., user: User = ...,
+        self, argv: Argv = ..., *, input: bytes | str | None = ..., max_output: int | None = ...,
+        text: Literal[False] = ..., **options: Unpack[CommandOptions],
     ) -> Result[bytes]: ...
     @overload
     async def run(
-        self, argv: Argv = ..., *, input: bytes | str | None = ..., timeout: float | None = ...,
-        cwd: Path | None = ..., env: Env | None = ..., max_output: int | None = ..., text: Literal[True],
-        pass_fds: Sequence[int] = ..., user: User = ...,
+        self, argv: Argv = ..., *, input: bytes | str | None = ..., max_output: int | None = ...,
+        text: Literal[True], **options: Unpack[CommandOptions],
     ) -> Result[str]: ...
     async def run(
-        self, argv: Argv = (), *, input: bytes | str | None = None, timeout: float | None = None,
-        cwd: Path | None = None, env: Env | None = None, max_output: int | None = MAX_OUTPUT, text: bool = False,
-        pass_fds: Sequence[int] = (), user: User = None,
+        self, argv: Argv = (), *, input: bytes | str | None = None, max_output: int | None = MAX_OUTPUT,
+        text: bool = False, **options: Unpack[CommandOptions],
     ) -> Result[Any]:
         # fmt: on
-        return await self._cell.run(wait, exec_params(argv, cwd, env, timeout, pass_fds, user), input, max_output, text)
+        return await self._cell.run(wait, command_params(argv, options), input, max_output, text)
 
-    async def spawn(
-        self, argv: Argv = (), *, timeout: float | None = None, cwd: Path | None = None, env: Env | None = None,
-        user: User = None,
-    ) -> Process:
+    async def spawn(self, argv: Argv = (), **options: Unpack[CommandOptions]) -> Process:
         """Start a command with three pipes, without waiting for it."""
-        params = exec_params(argv, cwd, env, timeout, user=user)
+        params = command_params(argv, options)
         connection = await self._cell.connections.connect(wait)
         # Held here so that, as with Popen, dropping the process does not kill the command.
         self._spawned = [*(other for other in self._spawned if not other.advance()), connection]
