@@ -94,6 +94,7 @@ class Exec(Task, kw_only=True):
     env: dict[str, Word] = field(default_factory=dict)
     cwd: Word | None = None
     tty: bool | Terminal = False
+    merge_stderr: bool = False  # The command's stderr is its stdout, which keeps their order.
     pass_fds: Annotated[tuple[Descriptor, ...], Meta(max_length=MOST_PASSED_FDS)] = ()  # the numbers of further pipes
     live_notes: bool = False  # Each of the result's `notes` is also sent at once, as `exec.note`.
     reservation: str | None = None  # from `pool.reserve`
@@ -109,8 +110,8 @@ class Exec(Task, kw_only=True):
             raise ValueError("`secrets` go with a `policy` that names them")
         if any(b"\0" in as_bytes(word) for word in (*self.argv, self.cwd or "")):
             raise ValueError("`argv` and `cwd` cannot contain NUL")
-        if self.tty and self.fds and not self.stream:
-            raise ValueError("the terminal's output travels as `exec.output`: add `stream` to `tty` with `fds`")
+        if isinstance(self.tty, Terminal) and self.fds and not self.stream and len(set(self.tty.streams)) < 3:
+            raise ValueError("a terminal behind only some `streams` travels as `exec.output`: add `stream`")
         if self.pass_fds and not (self.fds and len(set(self.pass_fds)) == len(self.pass_fds)):
             raise ValueError("`pass_fds` goes with `fds`, and has each number once")
         check_environment(self.env)

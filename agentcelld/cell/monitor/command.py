@@ -10,6 +10,7 @@ from msgspec import UNSET
 from agentcelld.cell.monitor.children import Children
 from agentcelld.cell.monitor.launchers import Launch
 from agentcelld.cell.monitor.stdio import PipeReader, PipeWriter
+from agentcelld.cell.monitor.terminal_relay import TerminalRelay
 from agentcelld.cell.monitor.transfers import Transfer
 from agentcelld.common.capture import Capture
 from agentcelld.common.loop import Loop
@@ -139,6 +140,7 @@ class Command:
         self._cancelled = False  # Its client ended it, as it would a server, so that is no failure.
         self._stdin_writer: PipeWriter | None = None
         self._stdin_is_terminal = False
+        self._terminal_relay: TerminalRelay | None = None
         self._terminal: list[int] = []  # the slave, held so that the pty outlives its users in the cell
         self._notes: list[str] = []
         self._blockers: set[str] = set()
@@ -159,14 +161,17 @@ class Command:
             self._call.check_pipes(task.pipe_count)
         launch = self._context.launch_for(task, terminal)
         theirs: list[int] = []
+        relayed: list[int] = []  # the client's pipes that carry the terminal
         ours = [-1, -1, -1, -1]  # stdin, stdout, stderr, and the terminal's master
         try:
             self._open_stdio(terminal, theirs, ours)
+            if terminal and task.fds and not task.stream:
+                relayed.extend(map(os.dup, self._call.fds[:2]))
             if launch.account:
                 self._context.children.users.hand_over(launch.account, theirs + self._call.fds[3:] + self._terminal)
             self._tree = self._context.children.start(launch, theirs + self._call.fds[3:] + self._terminal, self)
         except BaseException:
-            close_all([fd for fd in ours if fd >= 0] + self._terminal)
+            close_all([fd for fd in ours if fd >= 0] + self._terminal + relayed)
             close_all(theirs)
             raise
         finally:
@@ -184,6 +189,8 @@ class Command:
             self._stdin_writer = PipeWriter(loop, ours[0])
             if task.stdin is not None or not (task.stream or terminal):
                 self._write(stdin, eof=True, taken=None)
+        if relayed:
+            self._terminal_relay = TerminalRelay(loop, relayed[0], relayed[1], self._readers[-1], self._write)
         if task.timeout:
             loop.set_alarm(task.timeout, self._on_timeout)
 
@@ -196,6 +203,8 @@ class Command:
         for number in (0, 1, 2):
             if terminal and number in terminal.streams:
                 theirs.append(os.dup(self._terminal[0]))
+            elif number == 2 and isinstance(self._task, Exec) and self._task.merge_stderr:
+                theirs.append(os.dup(theirs[1]))
             elif self._task.fds:
                 theirs.append(os.dup(self._call.fds[number]))
             else:
@@ -206,7 +215,13 @@ class Command:
     def _sink(self, index: int) -> Callable[[bytes], None]:
         if self._task.stream:
             return lambda chunk: self._send_output(index, chunk)
+        if self._terminal and self._task.fds:
+            return self._show
         return self._captures[index].add
+
+    def _show(self, chunk: bytes) -> None:
+        assert self._terminal_relay
+        self._terminal_relay.show(chunk)
 
     def _send_output(self, index: int, chunk: bytes) -> None:
         """Send a chunk of output to the client. An empty chunk ends the stream."""
@@ -285,6 +300,8 @@ class Command:
         self._changed()
 
     def _close(self) -> None:
+        if self._terminal_relay:
+            self._terminal_relay.close()
         close_all(self._held)
         close_all(self._terminal)
         while self._readers:

@@ -14,8 +14,11 @@ _MOST_BUFFERED = 2**20  # the largest that an unprivileged process can make a pi
 class PipeReader:
     """Reads a descriptor, which it owns, into a sink until the end. With no sink, it discards."""
 
-    def __init__(self, loop: Loop, fd: int, sink: Callable[[bytes], None] | None) -> None:
+    def __init__(
+        self, loop: Loop, fd: int, sink: Callable[[bytes], None] | None, on_end: Callable[[], None] | None = None
+    ) -> None:
         self.fd = fd
+        self._on_end = on_end
         self._loop = loop
         self._sink = sink
         self._has_data = select.poll()  # Asking this is cheaper than the exception of a read that finds nothing.
@@ -34,6 +37,12 @@ class PipeReader:
         room = _MOST_BUFFERED
         while room > 0 and self.fd >= 0 and self._has_data.poll(0) and (count := self._read()):
             room -= count
+
+    def close(self) -> None:
+        if self.fd >= 0:
+            self._loop.forget(self.fd)
+            os.close(self.fd)
+            self.fd = -1
 
     def mute(self) -> None:
         self._sink = None
@@ -55,9 +64,9 @@ class PipeReader:
         except OSError:  # This is how a pty ends.
             chunk = b""
         if not chunk:
-            self._loop.forget(self.fd)
-            os.close(self.fd)
-            self.fd = -1
+            self.close()
+            if self._on_end:
+                self._on_end()
         elif self._sink:
             self._sink(chunk)
         return len(chunk)

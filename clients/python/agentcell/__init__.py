@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from agentcell._blocking import Cell, Changeset, Pipeline, Snapshot, changesets, import_changeset, map, run, stage
     from agentcell._decide.events import ALLOW, AUDIT, DENY, KILL, Event, Verdict, deny
     from agentcell._sdk.changes import ChangesetInfo, RefMove
+    from agentcell._sdk.failures import CommandFailed, CommandTimedOut
     from agentcell._sdk.process import Process
     from agentcell._sdk.results import (
         Change,
@@ -50,6 +51,8 @@ __all__ = [
     "Changes",
     "Changeset",
     "ChangesetInfo",
+    "CommandFailed",
+    "CommandTimedOut",
     "Conflict",
     "Denial",
     "Denied",
@@ -87,6 +90,7 @@ _MODULES = {
     ),
     "agentcell._decide.events": ("ALLOW", "AUDIT", "DENY", "KILL", "Event", "Verdict", "deny"),
     "agentcell._sdk.changes": ("ChangesetInfo", "RefMove"),
+    "agentcell._sdk.failures": ("CommandFailed", "CommandTimedOut"),
     "agentcell._sdk.process": ("Process",),
     "agentcell._sdk.results": (
         "Change", "Changes", "Denial", "FileError", "HeldBack", "Job", "Outcome", "PipelineResult", "Result",

@@ -13,9 +13,19 @@ from agentcell._rpc.waiting import blocking, run_blocking
 from agentcell._sdk import changes, fast_path
 from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, OpenCell, Path, User, prepare, run_fresh
 from agentcell._sdk.changes import ChangesetInfo, Folders, Paths, RefMove
-from agentcell._sdk.options import CommandOptions, command_params, take_options
+from agentcell._sdk.options import (
+    PIPE,
+    CommandOptions,
+    RunOptions,
+    Tty,
+    checked,
+    command_params,
+    run_params,
+    take_options,
+    tty_params,
+)
 from agentcell._sdk.pipeline import Stages, run_pipeline
-from agentcell._sdk.process import PIPE, Process, Stream
+from agentcell._sdk.process import Process, Stream, on_terminal
 from agentcell._sdk.results import (
     Change,
     Changes,
@@ -52,12 +62,14 @@ def run(
     With no `argv`, the `image`'s own command runs. Of each stream, the first and last bytes are kept,
     `max_output` in all; None keeps everything.
     """
-    params = command_params(argv, take_options(policy))
+    options = take_options(policy)
+    params, listeners = run_params(blocking, argv, options, text)
     resolved, decider = prepare(blocking, policy)
     params |= resolved
     if not decider and (result := fast_path.run(fast_path.daemon_connections(), params, input, max_output, text)):
-        return result
-    return run_blocking(run_fresh(blocking, params, input, max_output, text, decider))
+        return checked(result, argv, options)
+    result = run_blocking(run_fresh(blocking, params, input, max_output, text, decider, listeners))
+    return checked(result, argv, options)
 
 
 class Cell:
@@ -106,27 +118,27 @@ class Cell:
     @overload
     def run(
         self, argv: Argv = ..., *, input: bytes | str | None = ..., max_output: int | None = ...,
-        text: Literal[False] = ..., **options: Unpack[CommandOptions],
+        text: Literal[False] = ..., **options: Unpack[RunOptions],
     ) -> Result[bytes]: ...
     @overload
     def run(
         self, argv: Argv = ..., *, input: bytes | str | None = ..., max_output: int | None = ...,
-        text: Literal[True], **options: Unpack[CommandOptions],
+        text: Literal[True], **options: Unpack[RunOptions],
     ) -> Result[str]: ...
     def run(
         self, argv: Argv = (), *, input: bytes | str | None = None, max_output: int | None = MAX_OUTPUT,
-        text: bool = False, **options: Unpack[CommandOptions],
+        text: bool = False, **options: Unpack[RunOptions],
     ) -> Result[Any]:
         # fmt: on
         """Run a command and wait for it. `env` adds to the cell's environment, and `user` replaces its user."""
         self._latest = None
-        cell, params = self._cell, command_params(argv, options)
+        cell, (params, listeners) = self._cell, run_params(blocking, argv, options, text)
         began = time.time()
         if cell.is_plain and (result := fast_path.run(cell.connections, params, input, max_output, text)):
             if type(result.denials) is Unfetched:
                 result.denials = run_blocking(cell.denials(blocking, began))
-            return result
-        return run_blocking(cell.run(blocking, params, input, max_output, text))
+            return checked(result, argv, options)
+        return checked(run_blocking(cell.run(blocking, params, input, max_output, text, listeners)), argv, options)
 
     def spawn(
         self,
@@ -136,12 +148,16 @@ class Cell:
         stdout: Stream = PIPE,
         stderr: Stream = PIPE,
         text: bool = False,
+        tty: Tty = False,
         **options: Unpack[CommandOptions],
     ) -> Process:
-        """Start a command without waiting. Streams are given as to `subprocess.Popen`, but default to pipes."""
-        params = command_params(argv, options)
+        """Start a command without waiting. Streams are given as to `subprocess.Popen`, but default to pipes.
+
+        With `tty`, the command has a terminal: write its keys to `stdin`, and read all its output from `stdout`.
+        """
+        params = command_params(argv, options) | tty_params(tty)
+        streams = on_terminal((stdin, stdout, stderr)) if tty else (stdin, stdout, stderr)
         connection = run_blocking(self._cell.connections.connect(blocking))
-        streams = stdin, stdout, stderr
         self._latest = process = Process(self._cell, connection, argv, params, streams, text, self._processes)
         return process
 

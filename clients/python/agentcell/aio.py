@@ -16,7 +16,18 @@ from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, OpenCell, Path, Use
 from agentcell._sdk.changes import ChangesetInfo, Folders, Paths, RefMove
 from agentcell._sdk.images import ImageInfo
 from agentcell._sdk.images import Path as ImagePath
-from agentcell._sdk.options import CommandOptions, command_params, take_options
+from agentcell._sdk.options import (
+    PIPE,
+    CommandOptions,
+    RunOptions,
+    Tty,
+    checked,
+    command_params,
+    run_params,
+    stderr_params,
+    take_options,
+    tty_params,
+)
 from agentcell._sdk.pipeline import Stages, run_pipeline
 from agentcell._sdk.results import Change, Changes, HeldBack, Job, Outcome, PipelineResult, Result, from_reply
 from agentcelld.protocol.errors import InvalidRequest
@@ -57,9 +68,10 @@ async def run(
 ) -> Result[Any]:
     # fmt: on
     """As `agentcell.run`."""
-    params = command_params(argv, take_options(policy))
+    options = take_options(policy)
+    params, listeners = run_params(wait, argv, options, text)
     resolved, decider = prepare(wait, policy)
-    return await run_fresh(wait, params | resolved, input, max_output, text, decider)
+    return checked(await run_fresh(wait, params | resolved, input, max_output, text, decider, listeners), argv, options)
 
 
 class Cell:
@@ -106,23 +118,26 @@ class Cell:
     @overload
     async def run(
         self, argv: Argv = ..., *, input: bytes | str | None = ..., max_output: int | None = ...,
-        text: Literal[False] = ..., **options: Unpack[CommandOptions],
+        text: Literal[False] = ..., **options: Unpack[RunOptions],
     ) -> Result[bytes]: ...
     @overload
     async def run(
         self, argv: Argv = ..., *, input: bytes | str | None = ..., max_output: int | None = ...,
-        text: Literal[True], **options: Unpack[CommandOptions],
+        text: Literal[True], **options: Unpack[RunOptions],
     ) -> Result[str]: ...
     async def run(
         self, argv: Argv = (), *, input: bytes | str | None = None, max_output: int | None = MAX_OUTPUT,
-        text: bool = False, **options: Unpack[CommandOptions],
+        text: bool = False, **options: Unpack[RunOptions],
     ) -> Result[Any]:
         # fmt: on
-        return await self._cell.run(wait, command_params(argv, options), input, max_output, text)
+        params, listeners = run_params(wait, argv, options, text)
+        return checked(await self._cell.run(wait, params, input, max_output, text, listeners), argv, options)
 
-    async def spawn(self, argv: Argv = (), **options: Unpack[CommandOptions]) -> Process:
+    async def spawn(
+        self, argv: Argv = (), *, stderr: int = PIPE, tty: Tty = False, **options: Unpack[CommandOptions]
+    ) -> Process:
         """Start a command with three pipes, without waiting for it."""
-        params = command_params(argv, options)
+        params = command_params(argv, options) | stderr_params(stderr) | tty_params(tty)
         connection = await self._cell.connections.connect(wait)
         # Held here so that, as with Popen, dropping the process does not kill the command.
         self._spawned = [*(other for other in self._spawned if not other.advance()), connection]

@@ -14,7 +14,9 @@ def exec_params(
     argv: Any, cwd: Any, env: object, timeout: float | None, pass_fds: Any = (), user: str | int | None = None
 ) -> dict[str, Any]:
     if isinstance(argv, (str, bytes)):
-        raise InvalidRequest("`argv` is a list of arguments", "For a shell line, pass ['sh', '-c', line].")
+        raise InvalidRequest(
+            "`argv` is a list of arguments", "For a shell line, add `shell=True`, or pass ['sh', '-c', line]."
+        )
     try:
         params: dict[str, Any] = {"argv": list(map(word, argv))}
         if cwd is not None:

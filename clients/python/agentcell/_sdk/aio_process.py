@@ -13,6 +13,7 @@ from agentcell._rpc.connection import Connection, checked_result
 from agentcell._rpc.event_loop import wait
 from agentcell._rpc.waiting import READ, WRITE
 from agentcell._sdk.cells import OpenCell
+from agentcell._sdk.options import resize_params
 from agentcell._sdk.results import Result, make_result, returncode
 from agentcell._streams.pumps import OutputCollector, PipeWriter, Pump
 from agentcell._streams.stdio import Stdio, pump_until_reply
@@ -155,7 +156,8 @@ class Process:
         while (result := self.result) is None:
             await wait(self._connection.interest())
         if not self._completed:
-            tail = self.stderr._whole_tail() if result.exit_code else Tail(is_known=True)
+            errors = self.stdout if self._params.keys() & {"tty", "merge_stderr"} else self.stderr
+            tail = errors._whole_tail() if result.exit_code else Tail(is_known=True)
             await self._cell.add_denials(wait, result, self._began, self._params, tail)
             self._completed = result
         return returncode(result) or 0
@@ -176,12 +178,18 @@ class Process:
                 pump.close()
             for reader, collector in zip(readers, collectors, strict=True):
                 reader._add(collector.capture.value())
+        while "tty" in self._params and await self.stdout._fill():  # The monitor may still hold some of it.
+            pass
         await self.wait()
         return self.stdout._take(sys.maxsize), self.stderr._take(sys.maxsize)
 
     def send_signal(self, number: int) -> None:
         """Signal the command's process group."""
         self._connection.control("exec.signal", signal=int(number))
+
+    def resize(self, rows: int, cols: int) -> None:
+        """Resize the command's terminal, which sends it SIGWINCH."""
+        self._connection.control("exec.resize", **resize_params(self._params, rows, cols))
 
     def terminate(self) -> None:
         self.send_signal(_SIGTERM)

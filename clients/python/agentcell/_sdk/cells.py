@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from agentcell._decide.decider import Decider
     from agentcell._decide.prompt import Prompt
     from agentcell._rpc.waiting import Wait
+    from agentcell._sdk.listeners import Listeners
 
 Path = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Argv = Sequence[Path]
@@ -120,7 +121,7 @@ def _need(params: dict[str, Any], data: bytes | str | None, limit: int | None) -
 
 
 def _needs_pipes(params: dict[str, Any], data: bytes, limit: int | None) -> bool:
-    return limit is None or limit > MAX_OUTPUT or len(data) > _MOST_INLINE or "pass_fds" in params
+    return limit is None or limit > MAX_OUTPUT or len(data) > _MOST_INLINE or "pass_fds" in params or "fds" in params
 
 
 _daemons: dict[str, ConnectionPool] = {}
@@ -148,12 +149,18 @@ def prepare(wait: Wait, policy: Mapping[str, object]) -> tuple[dict[str, Any], D
 
 
 async def run_fresh(
-    wait: Wait, params: dict[str, Any], data: bytes | str | None, limit: int | None, text: bool, decider: Decider | None
+    wait: Wait,
+    params: dict[str, Any],
+    data: bytes | str | None,
+    limit: int | None,
+    text: bool,
+    decider: Decider | None,
+    listeners: Listeners | None = None,
 ) -> Result[Any]:
     """Run a command in a fresh cell. `params` includes the policy, as `prepare` has resolved it."""
     path = places.socket_path()
     if not decider:
-        result = await daemon_pool(path).use(wait, "exec", params, data, limit, text)
+        result = await daemon_pool(path).use(wait, "exec", params, data, limit, text, listeners)
     else:
         # The callback may run a command of its own, which does not queue.
         ours, theirs = _need(params, data, limit)
@@ -161,7 +168,7 @@ async def run_fresh(
             connection = await daemon.connect(wait, path)
             try:
                 decider.serve(connection)
-                result = await _run(wait, connection, "exec", params, data, limit, text)
+                result = await _run(wait, connection, "exec", params, data, limit, text, listeners)
             finally:
                 decider.close()
                 connection.close()
@@ -188,6 +195,7 @@ async def _run(
     data: bytes | str | None,
     limit: int | None,
     text: bool,
+    listeners: Listeners | None = None,
 ) -> Result[Any]:
     data = checked_input(data, limit)
     if inline := inline_params(params, data, limit):
@@ -195,11 +203,13 @@ async def _run(
     stdio = Stdio()
     try:
         stdio.feed(data)
-        stdout, stderr = stdio.collect(limit), stdio.collect(limit)
+        stdout, stderr = (stdio.collect(limit, partial(listeners.add, index) if listeners else None) for index in (0, 1))
         stdio.send(connection, method, params)
-        reply = checked_result(await stdio.wait(wait, connection))
+        reply = checked_result(await stdio.wait(listeners.wait if listeners else wait, connection))
     finally:
         stdio.close()
+    if listeners:
+        await listeners.finish()
     output = stdout.value(), stderr.value()
     return make_result({**reply, "truncated": stdout.truncated or stderr.truncated}, *output, text)
 
@@ -303,10 +313,16 @@ class OpenCell:
             raise
 
     async def run(
-        self, wait: Wait, params: dict[str, Any], data: bytes | str | None, limit: int | None, text: bool
+        self,
+        wait: Wait,
+        params: dict[str, Any],
+        data: bytes | str | None,
+        limit: int | None,
+        text: bool,
+        listeners: Listeners | None = None,
     ) -> Result[Any]:
         began = time.time()
-        result = await self.connections.use(wait, "exec", params, data, limit, text)
+        result = await self.connections.use(wait, "exec", params, data, limit, text, listeners)
         if self._decider:
             self._decider.raise_error()
         if self._has_gate or type(result.denials) is Unfetched:

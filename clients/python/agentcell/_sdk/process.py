@@ -11,6 +11,7 @@ from typing import IO, Any, Self
 from agentcell._rpc.connection import Connection, checked_result
 from agentcell._rpc.waiting import READ, WRITE, blocking, poll, run_blocking
 from agentcell._sdk.cells import Argv, OpenCell
+from agentcell._sdk.options import DEVNULL, PIPE, STDOUT, resize_params
 from agentcell._sdk.results import Result, make_result, returncode
 from agentcell._streams.overheard import OverheardPipe
 from agentcell._streams.stdio import Stdio
@@ -19,10 +20,15 @@ from agentcelld.common.pipes import is_pipe
 from agentcelld.common.stream import close_all
 from agentcelld.protocol.errors import InvalidRequest
 
-PIPE, STDOUT, DEVNULL = -1, -2, -3  # as in subprocess
 _SIGKILL, _SIGTERM = 9, 15
 
 Stream = int | IO[Any] | None
+
+
+def on_terminal(streams: tuple[Stream, Stream, Stream]) -> tuple[Stream, Stream, Stream]:
+    if streams not in ((PIPE, PIPE, PIPE), (PIPE, PIPE, STDOUT)):
+        raise InvalidRequest("with `tty`, all three streams are the terminal", "Use the process's stdin and stdout.")
+    return PIPE, PIPE, STDOUT
 
 
 class Process:
@@ -195,6 +201,11 @@ class Process:
         """Signal the command's process group."""
         with self._sending:
             self._connection.control("exec.signal", signal=int(number))
+
+    def resize(self, rows: int, cols: int) -> None:
+        """Resize the command's terminal, which sends it SIGWINCH."""
+        with self._sending:
+            self._connection.control("exec.resize", **resize_params(self._params, rows, cols))
 
     def terminate(self) -> None:
         self.send_signal(_SIGTERM)

@@ -13,6 +13,10 @@ from agentcelld.common.pipes import enlarge, tee, unread
 from agentcelld.protocol.errors import Error
 from agentcelld.protocol.symptoms import KEPT_OUTPUT
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _CHUNK = 2**16
 _MOST_BUFFERED = 2**20  # the largest that a command can make a pipe
 _ATOMIC = 4096  # PIPE_BUF
@@ -104,12 +108,15 @@ class PipeReader(Pump):
 class OutputCollector(PipeReader):
     """Collects a pipe's output in memory, up to a limit."""
 
-    def __init__(self, fd: int, limit: int | None) -> None:
+    def __init__(self, fd: int, limit: int | None, listener: Callable[[bytes], None] | None = None) -> None:
         super().__init__(fd)
+        self._listener = listener
         self.capture = Capture(limit)
 
     def deliver(self, chunk: bytes) -> None:
         self.capture.add(chunk)
+        if self._listener:
+            self._listener(chunk)
 
 
 class OutputRelay(PipeReader):

@@ -13,6 +13,7 @@ from agentcelld.common.stream import close_all
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     from agentcell._rpc.connection import Connection
@@ -44,8 +45,8 @@ class Stdio:
     def feed(self, data: bytes) -> None:
         self.pumps.append(PipeWriter(self._pumped_pipe(), data))
 
-    def collect(self, limit: int | None) -> Capture:
-        self.pumps.append(pump := OutputCollector(self._pumped_pipe(), limit))
+    def collect(self, limit: int | None, listener: Callable[[bytes], None] | None = None) -> Capture:
+        self.pumps.append(pump := OutputCollector(self._pumped_pipe(), limit, listener))
         return pump.capture
 
     def connect(self, fd: int, is_input: bool = False) -> None:
