@@ -18,6 +18,7 @@ from measure import TOP, Row, private_daemon
 from running import running
 from supervisor import supervisor
 from tiers import tiers
+from uploading import uploading
 
 
 def show(*parts: Iterable[Row | str]) -> list[Row]:
@@ -35,7 +36,7 @@ def main() -> None:
     with private_daemon() as scratch:
         headline = show(launching(scratch), installed_cli(scratch), mcp_start(), running(scratch), crowding())
         show(supervisor(scratch), forking(), tiers(scratch), gaps(), large_project(scratch), changes(scratch))
-        show(deep_and_many(scratch), large_diff(scratch))
+        show(deep_and_many(scratch), large_diff(scratch), uploading(scratch))
         show(git_in_place(scratch), path_layer(scratch), explaining(scratch))
         show(images_import(scratch))
     from plot import plot  # Loaded earlier, it would slow the baselines that fork this process.

@@ -27,6 +27,7 @@ MOST_ATTEMPTS, LONGEST_ATTEMPT = 1024, 4096
 AttemptKind = Literal[
     "look", "absent", "read", "write", "create", "socket", "connect", "call", "program", "output", "argv"
 ]
+FileKind = Literal["file", "folder", "link", "special"]
 Dimension = Annotated[int, Meta(ge=0, le=65535)]
 Descriptor = Annotated[int, Meta(ge=3, le=65535)]
 
@@ -158,6 +159,40 @@ class TreeWrite(FileTask, kw_only=True):
     method = "tree.write"
 
     name: Word
+    parents: bool = False  # Make the missing folders above it.
+
+
+class FileList(FileTask):
+    """Describe what a folder holds on stdout, with a line of JSON for each entry. Exits with 0 or an errno."""
+
+    method = "file.list"
+
+
+class FileStat(FileTask, kw_only=True):
+    """Describe one path in such a line."""
+
+    method = "file.stat"
+
+    follow: bool = False  # Describe what a link leads to.
+
+
+class FileRemove(FileTask, kw_only=True):
+    """Remove a file, a link or an empty folder, or with `recursive` any folder. Exits with 0 or an errno."""
+
+    method = "file.remove"
+
+    recursive: bool = False
+
+
+class FileEntry(Struct):
+    name: Word
+    kind: FileKind
+    size: int
+    mode: int
+    mtime: float
+    uid: int
+    gid: int
+    target: Word | None
 
 
 class Denial(Struct, frozen=True):
@@ -361,7 +396,9 @@ class Trust(Params):
     sizes: dict[str, int]  # by path
 
 
-TASKS: dict[str, type[Task]] = {task.method: task for task in (Exec, FileRead, FileWrite, TreeRead, TreeWrite)}
+TASKS: dict[str, type[Task]] = {
+    task.method: task for task in (Exec, FileRead, FileWrite, FileList, FileStat, FileRemove, TreeRead, TreeWrite)
+}
 CONTROLS: dict[str, type[Control]] = {control.method: control for control in (Input, Signal, Resize)}
 
 # msgspec analyses a type at its first use, and caches the result while a decoder for it lives. With these decoders,

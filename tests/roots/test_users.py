@@ -269,3 +269,15 @@ def test_an_archive_unpacks_whoever_owned_its_files(served):
 def test_what_is_no_user_is_refused_in_words(debian, user):
     with pytest.raises(agentcell.InvalidRequest, match="is no name or number"):
         debian.run(["true"], user=user)
+
+
+@pytest.mark.users
+def test_folders_are_copied_and_removed_as_a_user(debian, note):
+    debian.upload(note, "/tmp/theirs/", user="nobody")
+    assert [(entry.name, entry.uid) for entry in debian.list("/tmp/theirs")] == [("note", 65534)]
+    debian.upload(note, "/root")
+    for refused in (debian.list, debian.remove, lambda path, user: debian.download(path, note.parent, user=user)):
+        with pytest.raises(PermissionError):
+            refused("/root", user="nobody")
+    assert debian.stat("/root/note").uid == 0
+    debian.remove("/tmp/theirs", user="nobody")

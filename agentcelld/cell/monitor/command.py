@@ -91,7 +91,7 @@ class Context:
         users = self.children.users
         account = users.find(task.user) if users.spec or task.user is not None else None
         if isinstance(task, FileTask):
-            path, transfer = as_bytes(task.path), Transfer.of(task)
+            path, transfer = as_bytes(task.path), Transfer(task)
             return Launch([path], [], b"", self.cwd, task.umask, False, transfer, account=account)
         assert isinstance(task, Exec)
         if not (argv := task.argv or (users.spec and users.spec.argv)):

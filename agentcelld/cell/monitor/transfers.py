@@ -14,39 +14,40 @@ from typing import NoReturn
 
 from msgspec import Struct
 
-from agentcelld.cell.monitor import native
+from agentcelld.cell.monitor import file_operations, native
 from agentcelld.common.accounts import Account
 from agentcelld.kernel import landlock, process, seccomp
 from agentcelld.plan.spec import JailSpec
 from agentcelld.protocol import tree
-from agentcelld.protocol.messages import FileRead, FileTask, FileWrite, TreeRead
+from agentcelld.protocol.messages import FileList, FileRead, FileRemove, FileStat, FileTask, FileWrite, TreeWrite
 from agentcelld.protocol.params import as_bytes
 
 _CHUNK = 2**20
 
 
 class Transfer(Struct):
-    method: str
-    mode: int | None
-    max_size: int | None
-    name: bytes
-
-    @classmethod
-    def of(cls, task: FileTask) -> "Transfer":
-        mode, max_size = getattr(task, "mode", None), getattr(task, "max_size", None)
-        return cls(task.method, mode, max_size, as_bytes(getattr(task, "name", "")))
+    task: FileTask
 
     def run(self, path: bytes) -> int:
         """Returns the exit status: 0 or an errno. The name of the file that failed goes to stderr."""
         try:
-            if self.method == FileRead.method:
-                _read(path, self.max_size)
-            elif self.method == FileWrite.method:
-                _write(path, self.mode)
-            elif self.method == TreeRead.method:
-                tree.pack(path, open(1, "wb"))  # noqa: SIM115
-            else:
-                tree.unpack(open(0, "rb"), path, self.name)  # noqa: SIM115
+            match task := self.task:
+                case FileRead():
+                    _read(path, task.max_size)
+                case FileWrite():
+                    _write(path, task.mode)
+                case FileList():
+                    file_operations.list_folder(path)
+                case FileStat():
+                    file_operations.describe(path, task.follow)
+                case FileRemove():
+                    file_operations.remove(path, task.recursive)
+                case TreeWrite():  # In the cell, a link to a folder stands for it, as /lib does in most images.
+                    path += b"/" * os.path.isdir(path)
+                    stream = open(0, "rb", tree.BUFFER)  # noqa: SIM115
+                    tree.unpack(stream, path, as_bytes(task.name), parents=task.parents)
+                case _:
+                    tree.pack(path, open(1, "wb", tree.BUFFER))  # noqa: SIM115
         except OSError as error:
             os.write(2, error.filename if isinstance(error.filename, bytes) else b"")
             return error.errno or errno.EIO

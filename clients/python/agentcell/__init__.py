@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from agentcell._decide.events import ALLOW, AUDIT, DENY, KILL, Event, Verdict, deny
     from agentcell._sdk.changes import ChangesetInfo, RefMove
     from agentcell._sdk.failures import CommandFailed, CommandTimedOut
+    from agentcell._sdk.files import FileInfo
     from agentcell._sdk.process import Process
     from agentcell._sdk.results import (
         Change,
@@ -59,6 +60,7 @@ __all__ = [
     "Error",
     "Event",
     "FileError",
+    "FileInfo",
     "HeldBack",
     "InvalidPolicy",
     "InvalidRequest",
@@ -91,6 +93,7 @@ _MODULES = {
     "agentcell._decide.events": ("ALLOW", "AUDIT", "DENY", "KILL", "Event", "Verdict", "deny"),
     "agentcell._sdk.changes": ("ChangesetInfo", "RefMove"),
     "agentcell._sdk.failures": ("CommandFailed", "CommandTimedOut"),
+    "agentcell._sdk.files": ("FileInfo",),
     "agentcell._sdk.process": ("Process",),
     "agentcell._sdk.results": (
         "Change", "Changes", "Denial", "FileError", "HeldBack", "Job", "Outcome", "PipelineResult", "Result",

@@ -13,6 +13,7 @@ from agentcell._rpc.waiting import blocking, run_blocking
 from agentcell._sdk import changes, fast_path
 from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, OpenCell, Path, User, prepare, run_fresh
 from agentcell._sdk.changes import ChangesetInfo, Folders, Paths, RefMove
+from agentcell._sdk.files import Files
 from agentcell._sdk.options import (
     PIPE,
     CommandOptions,
@@ -72,7 +73,7 @@ def run(
     return checked(result, argv, options)
 
 
-class Cell:
+class Cell(Files):
     """A cell that stays open for many commands, which share its files and background jobs.
 
     It ends on `close`, or with this process. Keywords are policy keys.

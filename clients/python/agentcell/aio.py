@@ -14,6 +14,7 @@ from agentcell._sdk import changes
 from agentcell._sdk.aio_process import Process
 from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, OpenCell, Path, User, prepare, run_fresh
 from agentcell._sdk.changes import ChangesetInfo, Folders, Paths, RefMove
+from agentcell._sdk.files import AsyncFiles, FileInfo
 from agentcell._sdk.images import ImageInfo
 from agentcell._sdk.images import Path as ImagePath
 from agentcell._sdk.options import (
@@ -35,6 +36,7 @@ from agentcelld.protocol.errors import InvalidRequest
 __all__ = [
     "Cell",
     "Changeset",
+    "FileInfo",
     "Job",
     "Outcome",
     "Pipeline",
@@ -74,7 +76,7 @@ async def run(
     return checked(await run_fresh(wait, params | resolved, input, max_output, text, decider, listeners), argv, options)
 
 
-class Cell:
+class Cell(AsyncFiles):
     """As `agentcell.Cell`, but it opens on `async with` or `await`."""
 
     def __init__(self, *, name: str | None = None, **policy: object) -> None:

@@ -20,7 +20,7 @@ def test_the_public_names():
         *("Change", "Changes", "Changeset", "ChangesetInfo", "changesets", "RefMove", "Denial", "HeldBack"),
         *("Denied", "InvalidPolicy", "InvalidRequest", "NotFound", "Unresponsive", "Unsupported"),
         *("stage", "Pipeline", "PipelineResult", "map", "Outcome", "images", "Snapshot", "import_changeset"),
-        *("CommandFailed", "CommandTimedOut"),
+        *("CommandFailed", "CommandTimedOut", "FileInfo"),
         *("ALLOW", "AUDIT", "DENY", "KILL", "deny", "Event", "Verdict"),
     }
     values = [getattr(agentcell, name) for name in dir(agentcell)]

@@ -203,7 +203,9 @@ async def _run(
     stdio = Stdio()
     try:
         stdio.feed(data)
-        stdout, stderr = (stdio.collect(limit, partial(listeners.add, index) if listeners else None) for index in (0, 1))
+        stdout, stderr = (
+            stdio.collect(limit, partial(listeners.add, index) if listeners else None) for index in (0, 1)
+        )
         stdio.send(connection, method, params)
         reply = checked_result(await stdio.wait(listeners.wait if listeners else wait, connection))
     finally:
@@ -353,12 +355,12 @@ class OpenCell:
     async def read(self, wait: Wait, path: Path, max_size: int, user: User = None) -> bytes:
         params = {"path": word(path), "max_size": max_size, **user_param(user)}
         result = await self.connections.use(wait, "file.read", params, None, max_size, False)
-        _check_file(result, path)
+        check_file(result, path)
         return bytes(result.stdout)
 
     async def write(self, wait: Wait, path: Path, data: bytes | str, mode: int | None, user: User = None) -> None:
         params = {"path": word(path), "mode": mode, **user_param(user)}
-        _check_file(
+        check_file(
             await self.connections.use(wait, "file.write", params, data, 0, False),
             path,
         )
@@ -412,7 +414,7 @@ def _hang_up(connection: Connection) -> None:
         connection.hang_up()
 
 
-def _check_file(result: Result[Any], path: Path) -> None:
+def check_file(result: Result[Any], path: Path) -> None:
     if result.exit_code or result.truncated:
         killed = errno.ENOMEM if result.oom_killed else errno.EINTR
         code = killed if result.signal else result.exit_code or errno.EFBIG

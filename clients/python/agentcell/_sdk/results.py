@@ -232,9 +232,10 @@ class FileError(Error, OSError):
     """A file in a cell could not be read or written. It is also the OSError that `open` would raise."""
 
     kind = "file"
+    on_host: str | None = None  # the reason, if it is the host's side of a copy that failed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return file_error, (self.errno, self.filename)
+        return file_error, (self.errno, self.filename, self.on_host)
 
 
 class _FileNotFound(FileError, FileNotFoundError):
@@ -269,7 +270,12 @@ _NOTES = {
 }
 
 
-def file_error(code: int, path: str) -> FileError:
-    error = _KINDS.get(code, FileError)(f"{path!r} in the cell: {os.strerror(code)}", _NOTES.get(code, ""))
+def file_error(code: int, path: str, on_host: str | None = None) -> FileError:
+    kind = _KINDS.get(code, FileError)
+    if on_host:
+        error = kind(f"cannot copy {path!r} on the host: {on_host}", "Check the path.")
+        error.on_host = on_host
+    else:
+        error = kind(f"{path!r} in the cell: {os.strerror(code)}", _NOTES.get(code, ""))
     error.errno, error.strerror, error.filename = code, os.strerror(code), path
     return error
