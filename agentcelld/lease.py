@@ -5,6 +5,7 @@ belongs to a single request: its name, environment, masks, gate, changeset, deci
 root helper. `LeaseManager.open` sets these up in order, and takes them down when its block ends.
 """
 
+import math
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -102,6 +103,7 @@ class Lease:
         self.succeeded = False  # With changes=commit, the changes are committed only if this is set.
         self.emit = partial(bus.emit, self.name)
         self.began_at = trio.current_time()
+        self.expires_at = math.inf
         self.ended = trio.Event()
         self.end_reason: str | None = None  # why the daemon ended it
         self._end_emitted = False
@@ -120,6 +122,10 @@ class Lease:
     def id(self) -> str:
         """An identifier that, unlike the name, is never reused for another cell."""
         return f"{self.name}/{self.began_at:.6f}"
+
+    @property
+    def expires_in(self) -> float | None:
+        return None if self.expires_at == math.inf else max(self.expires_at - trio.current_time(), 0.0)
 
     @property
     def layers(self) -> tuple[str, ...]:

@@ -6,3 +6,4 @@ STREAM_BACKLOG = 2**18  # unread bytes past which streaming commands are made to
 REPLY_BACKLOG = 2**24  # unread bytes past which no further request is read
 INPUT_BACKLOG = 2**23  # bytes of `exec.input` not yet taken, past which no further request is read
 MOST_PASSED_FDS = 128  # to one command, besides its stdio, as in native/init/init.h
+LONGEST_LIFETIME = 365 * 86400  # seconds that a cell may have left

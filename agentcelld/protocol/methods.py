@@ -7,9 +7,12 @@ from msgspec import Meta, Struct, field
 from agentcelld.protocol.changes import CHANGES, Outcome, Snapshot
 from agentcelld.protocol.events import Kind
 from agentcelld.protocol.images import IMAGES
+from agentcelld.protocol.limits import LONGEST_LIFETIME
 from agentcelld.protocol.messages import CONTROLS, TASKS, CellName, Denial, Job, JobKill, JobList, Result, Ruling
 from agentcelld.protocol.params import Params
 from agentcelld.protocol.paths import HeldBack
+
+Seconds = Annotated[float, Meta(gt=0, le=LONGEST_LIFETIME)]
 
 
 class Hello(Params):
@@ -26,12 +29,13 @@ class Greeting(Struct):
 
 
 class CellCreate(Params):
-    """Open a cell that takes many commands. Unless `detached`, it ends with this connection."""
+    """Open a cell that takes many commands. Unless `detached` or given a `lifetime`, it ends with this connection."""
 
     policy: dict[str, Any] | None = None
     secrets: dict[str, str] = field(default_factory=dict)  # the values for the policy's `secret`
     name: CellName | None = None
     detached: bool = False
+    lifetime: Seconds | None = None  # It is detached, and ends after so long.
 
 
 class Created(Struct):
@@ -55,6 +59,12 @@ class CellDestroy(OnCell):
     """End a cell. The reply comes when all its processes are gone."""
 
     failed: bool = False  # with changes=commit: keep them instead
+
+
+class CellExtend(OnCell):
+    """Add to a cell's lifetime. The reply is the seconds that it has left."""
+
+    seconds: Seconds
 
 
 class CellSnapshot(OnCell):
@@ -182,6 +192,7 @@ class CellInfo(Struct):
     cpu_ms: int | None = None
     memory: int | None = None
     tasks: int | None = None
+    expires_in_s: float | None = None  # if it has a lifetime
 
 
 class PoolStatus(Params):
@@ -222,6 +233,7 @@ METHODS: dict[str, tuple[type[Params], object]] = {
     "hello": (Hello, Greeting),
     "cell.create": (CellCreate, Created),
     "cell.attach": (CellAttach, Created),
+    "cell.extend": (CellExtend, float),
     "cell.list": (CellList, list[CellInfo]),
     "cell.inspect": (CellInspect, Inspection),
     "job.list": (JobList, list[Job]),

@@ -63,6 +63,7 @@ async def describe_all(leases: list[Lease]) -> list[CellInfo]:
     cells = [CellInfo(one.name, one.kind, round(now - one.began_at, 3), one.layers, one.cell.pid) for one in leases]
     async with trio.open_nursery() as nursery:
         for lease, info in zip(leases, cells, strict=True):
+            info.expires_in_s = lease.expires_in
             nursery.start_soon(_add_usage, lease, info, turns)
     return cells
 

@@ -31,9 +31,9 @@ from agentcelld.protocol.messages import Control, Exec, Job, JobKill, JobList, R
 from agentcelld.protocol.params import Params
 from agentcelld.protocol.policy import Policy
 from agentcelld.protocol.version import VERSION
-from agentcelld.server import build_steps, explaining, exports, image_methods, lsm_methods
+from agentcelld.server import build_steps, explaining, exports, image_methods, lifetimes, lsm_methods
 from agentcelld.server.discover import describe
-from agentcelld.server.inspection import ask_usage, describe_all, inspect
+from agentcelld.server.inspection import describe_all, inspect
 from agentcelld.server.large_requests import read_policy
 from agentcelld.server.peers import Peer
 from agentcelld.server.relay import Relay
@@ -85,6 +85,8 @@ class Methods:
                 return partial(self._create, call, params)
             case methods.CellDestroy():
                 return partial(_destroy, call, self._leases.find(params.cell), params.failed)
+            case methods.CellExtend():
+                call.reply(lifetimes.extend(self._leases.find(params.cell), params.seconds))
             case methods.CellSnapshot():
                 return partial(_snapshot, call, self._leases, self._leases.find(params.cell))
             case ChangesExport() | ChangesImport():
@@ -209,18 +211,21 @@ class Methods:
     async def _create(self, call: Call, params: methods.CellCreate) -> None:
         secrets = self._secrets(params.policy, params.secrets)
         policy = await self._state.tiers.resolve(await self._policy(params.policy))
-        request = CellRequest(policy, secrets, self._host, "detached" if params.detached else "open")
-        request.name, request.pending = params.name or request.name, None if params.detached else self.pending
+        detached = params.detached or params.lifetime is not None
+        request = CellRequest(policy, secrets, self._host, "detached" if detached else "open")
+        request.name, request.pending = params.name or request.name, None if detached else self.pending
         request.claim = Claim(self._peer.pid)
 
         async def hold(task_status: trio.TaskStatus[Lease]) -> None:
             async with self._leases.open(request) as lease:
+                if params.lifetime:
+                    lease.expires_at = trio.current_time() + params.lifetime
                 task_status.started(lease)
-                await lease.cell.gone.wait()
+                await lifetimes.wait_for_end(lease)
                 await lease.flush()
 
-        self._owns_cells |= not params.detached
-        lease = await (self._state.nursery if params.detached else self._nursery).start(hold)
+        self._owns_cells |= not detached
+        lease = await (self._state.nursery if detached else self._nursery).start(hold)
         assert isinstance(lease, Lease)
         call.reply(_created(lease))
 
@@ -351,10 +356,7 @@ async def _complete_result(lease: Lease, result: Result) -> None:
 
 
 async def _destroy(call: Call, lease: Lease, failed: bool) -> None:
-    if lease.policy.changes == "commit" and lease.kind != "fresh" and not failed:
-        usage = await ask_usage(lease)
-        lease.succeeded = usage is not None and not usage.failed
-    changes = await lease.finish()
+    changes = await lifetimes.end(lease, failed)
     await lease.ended.wait()
     age = round(trio.current_time() - lease.began_at, 3)
     call.reply(methods.Destroyed(lease.edited_project, age, changes, lease.held_back))

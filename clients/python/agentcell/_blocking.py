@@ -76,13 +76,14 @@ def run(
 class Cell(Files):
     """A cell that stays open for many commands, which share its files and background jobs.
 
-    It ends on `close`, or with this process. Keywords are policy keys.
+    It ends on `close`, or with this process. With `lifetime` it outlives this process, and ends after so many seconds.
+    Other keywords are policy keys.
     """
 
     _latest: Process | None = None  # if the last command to start was spawned
 
-    def __init__(self, *, name: str | None = None, **policy: object) -> None:
-        self._cell = run_blocking(OpenCell.create(blocking, name, policy))
+    def __init__(self, *, name: str | None = None, lifetime: float | None = None, **policy: object) -> None:
+        self._cell = run_blocking(OpenCell.create(blocking, name, policy, lifetime))
         self._processes: set[Process] = set()
 
     @classmethod
@@ -185,6 +186,21 @@ class Cell(Files):
     def kill_job(self, job: int) -> None:
         """Kill every process of the job with this id, and wait until they are gone."""
         run_blocking(self._cell.call_daemon(blocking, "job.kill", job=job))
+
+    def extend(self, seconds: float) -> float:
+        """Add to the cell's `lifetime`, and return the seconds that it has left."""
+        return run_blocking(self._cell.extend(blocking, seconds))
+
+    def detach(self) -> None:
+        """Close this object, and leave a cell that has a `lifetime` running for `attach`."""
+        self._cell.disown()
+        self.close()
+
+    def destroy(self) -> None:
+        """As `close`, but it also ends a cell that came from `attach`."""
+        self._cell.failed |= self._latest is not None and self._latest.poll() is None
+        run_blocking(self._cell.destroy(blocking))
+        self.close()
 
     def close(self) -> None:
         """End the cell. When this returns, none of its processes is left."""

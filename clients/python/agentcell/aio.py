@@ -79,8 +79,8 @@ async def run(
 class Cell(AsyncFiles):
     """As `agentcell.Cell`, but it opens on `async with` or `await`."""
 
-    def __init__(self, *, name: str | None = None, **policy: object) -> None:
-        self._open: Callable[[], Awaitable[OpenCell]] = lambda: OpenCell.create(wait, name, policy)
+    def __init__(self, *, name: str | None = None, lifetime: float | None = None, **policy: object) -> None:
+        self._open: Callable[[], Awaitable[OpenCell]] = lambda: OpenCell.create(wait, name, policy, lifetime)
         self._opened: OpenCell | None = None
         self._spawned: list[Connection] = []
 
@@ -163,12 +163,27 @@ class Cell(AsyncFiles):
     async def kill_job(self, job: int) -> None:
         await self._cell.call_daemon(wait, "job.kill", job=job)
 
-    async def close(self) -> None:
-        """End the cell. If cancelled, this returns early, and the cell still ends."""
+    async def extend(self, seconds: float) -> float:
+        return await self._cell.extend(wait, seconds)
+
+    async def detach(self) -> None:
+        self._cell.disown()
+        await self.close()
+
+    async def destroy(self) -> None:
+        self._end_spawned()
+        await self._cell.destroy(wait)
+        await self.close()
+
+    def _end_spawned(self) -> None:
         while self._spawned:
             connection = self._spawned.pop()
             connection.advance()  # A result that has come is kept.
             connection.hang_up()
+
+    async def close(self) -> None:
+        """End the cell. If cancelled, this returns early, and the cell still ends, at the latest with its lifetime."""
+        self._end_spawned()
         if self._opened:
             await self._opened.close(wait)
 

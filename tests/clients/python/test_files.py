@@ -42,13 +42,13 @@ def test_a_round_trip_keeps_modes_times_and_links(tier, source, tmp_path):
         assert failure(cell.stat, "a") == errno.ENOENT
 
 
-@pytest.mark.parametrize("key", ["project", "overlay"])
-def test_in_a_granted_folder(key, source, tmp_path):
+@pytest.mark.parametrize("changes", [None, "discard"])
+def test_in_a_project(changes, source, tmp_path):
     (work := tmp_path / "work").mkdir()
-    with agentcell.Cell(**{key: work if key == "project" else [work]}) as cell:
+    with agentcell.Cell(project=work, changes=changes) as cell:
         cell.upload(source, work / "copy")
         assert host(LISTING, source) == sh(LISTING, cell, cwd=work / "copy")
-        assert (work / "copy").exists() == (key == "project")
+        assert (work / "copy").exists() == (not changes)
         cell.remove(work / "copy")
         assert cell.list(work) == os.listdir(work) == []
 

@@ -22,6 +22,7 @@ from agentcell._rpc.params import user_param
 from agentcell._rpc.waiting import blocking
 from agentcell._sdk.admission import CALL, Need, take_turn
 from agentcell._sdk.leads import add_leads
+from agentcell._sdk.lifetimes import checked_seconds
 from agentcell._sdk.results import (
     Changes,
     Denial,
@@ -266,17 +267,24 @@ class OpenCell:
         self._path = path
         self._owners = [owner] if owner else []
         self._decider: Decider | None = None
-        self._closed = False
+        self._closed = self._has_lifetime = False
         self._has_gate = "gate" in self.layers or "veth" in self.layers
         self.is_plain = not self._has_gate  # Nothing has to be fetched or checked after a command.
 
     @classmethod
-    async def create(cls, wait: Wait, name: str | None, policy: Mapping[str, object]) -> OpenCell:
+    async def create(
+        cls, wait: Wait, name: str | None, policy: Mapping[str, object], lifetime: float | None = None
+    ) -> OpenCell:
         (params, decider), path = prepare(wait, policy), places.socket_path()
+        if lifetime is not None:
+            params["lifetime"] = checked_seconds("`lifetime`", lifetime)
         owner = await daemon.connect(wait, path)
         try:
             created = await owner.call(wait, "cell.create", {**params, "name": name})
             cell = cls(path, created, owner)
+            cell._has_lifetime = lifetime is not None
+            if decider and cell._has_lifetime:
+                await owner.call(wait, "cell.supervise", {"cell": cell._id})
             cell.connections.keep(await cell._attach(wait))
         except BaseException:
             owner.close()
@@ -384,6 +392,26 @@ class OpenCell:
             self._to_daemon.keep(connection)
         return answer
 
+    async def extend(self, wait: Wait, seconds: float) -> float:
+        return float(await self.call_daemon(wait, "cell.extend", seconds=checked_seconds("`seconds`", seconds)))
+
+    def disown(self) -> None:
+        """Make `close` leave the cell running."""
+        if self._owners and not self._has_lifetime:
+            raise InvalidRequest(f"the cell {self.name!r} ends with its client", "Open it with `lifetime`.")
+        while self._owners:
+            _hang_up(self._owners.pop())
+
+    async def destroy(self, wait: Wait) -> None:
+        """End a cell that `close` would leave running."""
+        if not self._owners:
+            with suppress(NotFound, CellLost):
+                self._note_end(await self.call_daemon(wait, "cell.destroy", failed=self.failed))
+
+    def _note_end(self, ended: dict[str, Any]) -> None:
+        self.changes = ended["changes"] and make_changes(ended["changes"])
+        self.held_back = ended["held_back"] and from_reply(HeldBack, ended["held_back"])
+
     async def close(self, wait: Wait) -> None:
         self._closed = True
         self.connections.close()
@@ -396,9 +424,7 @@ class OpenCell:
         try:
             if owner.usable:
                 connection = connection or await self._to_daemon.connect(wait)
-                ended = await connection.call(wait, "cell.destroy", {"cell": self._id, "failed": self.failed})
-                self.changes = ended["changes"] and make_changes(ended["changes"])
-                self.held_back = ended["held_back"] and from_reply(HeldBack, ended["held_back"])
+                self._note_end(await connection.call(wait, "cell.destroy", {"cell": self._id, "failed": self.failed}))
         except (NotFound, CellLost):
             pass
         finally:

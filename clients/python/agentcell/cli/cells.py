@@ -1,10 +1,11 @@
-"""The subcommands that manage cells: create, snapshot, tighten, rm, inspect, jobs, kill and watch."""
+"""The subcommands that manage cells: create, extend, snapshot, tighten, rm, inspect, jobs, kill and watch."""
 
 import json
 from typing import Any
 
 from agentcell._rpc import daemon
 from agentcell._rpc.waiting import blocking, poll, run_blocking
+from agentcell._sdk.lifetimes import checked_seconds
 from agentcell.cli.daemon import call, required_daemon, running_daemon
 from agentcell.cli.output import FAILED, duration, say, table
 from agentcell.cli.reports import report_changes, report_held_back, report_snapshot
@@ -16,6 +17,8 @@ from agentcelld.protocol.errors import InvalidRequest, NotFound, printable
 
 def create(parsed: flags.Arguments) -> int:
     params = policy_params(parsed.policy)
+    if "lifetime" in parsed.options:
+        params["lifetime"] = _seconds("--lifetime", parsed.options["lifetime"])
     if reference := params["policy"].get("image"):
         from agentcell.cli.image import ask
 
@@ -23,6 +26,19 @@ def create(parsed: flags.Arguments) -> int:
     connection = run_blocking(daemon.connect(blocking, places.socket_path()))
     print(call(connection, "cell.create", **params, name=parsed.options.get("name"), detached=True)["name"])
     return 0
+
+
+def extend(parsed: flags.Arguments) -> int:
+    seconds = _seconds("SECONDS", parsed.words[1])
+    print(f"{call(required_daemon(), 'cell.extend', cell=parsed.words[0], seconds=seconds):.0f}")
+    return 0
+
+
+def _seconds(name: str, text: str) -> float:
+    try:
+        return checked_seconds(name, float(text))
+    except ValueError:
+        return checked_seconds(name, text)
 
 
 def tighten(parsed: flags.Arguments) -> int:

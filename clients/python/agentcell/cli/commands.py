@@ -80,11 +80,22 @@ COMMANDS = {
     ),
     "create": Command(
         "cells.create",
-        "[policy] [--name NAME]",
+        "[policy] [--name NAME] [--lifetime S]",
         "Open a cell for many commands, and print its name. It lives until `agentcell rm`.",
         "agentcell create --workspace . --name build",
-        {"name": ("word", "NAME", "letters, digits, '.', '_' and '-'")},
+        {
+            "name": ("word", "NAME", "letters, digits, '.', '_' and '-'"),
+            "lifetime": ("word", "S", "end the cell after S seconds"),
+        },
         policy=True,
+    ),
+    "extend": Command(
+        "cells.extend",
+        "NAME SECONDS",
+        "Add to a cell's lifetime, and print the seconds that it has left.",
+        "agentcell extend build 600",
+        {},
+        (2, 2),
     ),
     "exec": Command(
         "run.exec_",

@@ -40,12 +40,16 @@ def _table(cells: Cells, cpu: Callable[[dict[str, Any]], str]) -> str:
         figures = ["?" if cell[key] is None else show(cell[key]) for key, show in shown.items()]
         if cell["kind"] == "none":
             figures = ["-"] * len(figures)
+        if has_lifetimes:
+            figures.append("-" if cell.get("expires_in_s") is None else duration(cell["expires_in_s"]))
         if has_terminals:
             figures.append(_terminals(cell))
         return [cell["name"], cell["kind"], duration(cell["age_s"]), *figures, "; ".join(cell["running"])[:60]]
 
     has_terminals = any(cell.get("terminals") for cell in cells)
-    header = ["NAME", "KIND", "AGE", "COMMANDS", "CPU", "MEMORY", "TASKS", *["TERMINAL"] * has_terminals, "RUNNING"]
+    has_lifetimes = any(cell.get("expires_in_s") is not None for cell in cells)
+    optional = ["EXPIRES"] * has_lifetimes + ["TERMINAL"] * has_terminals
+    header = ["NAME", "KIND", "AGE", "COMMANDS", "CPU", "MEMORY", "TASKS", *optional, "RUNNING"]
     return table(header, list(map(row, cells)))
 
 
@@ -58,7 +62,7 @@ def _with_terminals(cells: Cells) -> Cells:
     """Add the commands that can be attached. One whose cell has ended gets a row of the kind `none`."""
     by_name: dict[str, dict[str, Any]] = {cell["name"]: cell | {"terminals": []} for cell in cells}
     for held in sockets.describe_all():
-        blank: dict[str, Any] = dict.fromkeys(["pid", "commands", "cpu_ms", "memory", "tasks"])
+        blank: dict[str, Any] = dict.fromkeys(["pid", "commands", "cpu_ms", "memory", "tasks", "expires_in_s"])
         row = {
             "name": held["cell"],
             "kind": "none",
