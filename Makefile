@@ -58,6 +58,7 @@ compat: setup
 	$$([ "$$(id -u)" != 0 ] || echo scripts/unprivileged 65534) $(BIN)/python bench/compat_packages.py
 	PACKAGE_LIST=bench/packages.txt scripts/system-packages dpkg-dev zlib1g-dev
 	scripts/system-packages git gcc libc6-dev
+	$$([ "$$(id -u)" != 0 ] || echo scripts/unprivileged 65534) $(BIN)/python bench/verdicts.py
 	$$([ "$$(id -u)" != 0 ] || echo scripts/unprivileged 65534) $(BIN)/python bench/compat_git.py
 	scripts/system-packages bubblewrap nodejs npm cargo maven make python3-pip python3-venv
 	PACKAGE_LIST=bench/packages.txt scripts/system-packages cmake golang-go golang-github-fsnotify-fsnotify-dev \

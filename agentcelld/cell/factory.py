@@ -203,7 +203,7 @@ class Factory:
             for grant in spec.grants() if spec.change_user else ():
                 fds.append(await self._identity.open_grant(grant, spec, self._make_idmap))
             if cell.group:
-                fds += map(cell.group.open, ("", "memory.events", "memory.peak", "cpu.stat"))
+                fds += map(cell.group.open, ("", "memory.events", "memory.peak", "cpu.stat", "pids.events"))
             build = Build(
                 plan.number, msgspec.Raw(json), self.mounts_version, cpus, bool(cell.group), bool(plan.etc_copy)
             )

@@ -34,6 +34,8 @@ AIMED_AT_A_PID = (
 # Denied calls that programs try as a matter of course, and do without.
 PROBED_CALLS = frozenset({"name_to_handle_at", "kcmp", "request_key", "listns"})
 
+FORKS = ("clone", "fork", "vfork")
+
 OWN_TASKS = 4  # in a slot's user namespace: the monitor's two threads, pid 1 and the first launcher
 
 ROOM_TO_CLEAN_UP = 2**23  # bytes of memory that files leave to processes, which is enough for `rm`
@@ -178,9 +180,10 @@ class Supervision(Struct, frozen=True):
     audit: tuple[str, ...]
     overlays: tuple[str, ...]
     paths: PathLayer | None = None
-    is_layer: bool = True  # If not, it protects nothing, and only answers `sysinfo` with the cell's memory.
+    is_layer: bool = True  # If not, it protects nothing, and only serves the cell's limits.
     sockets: SocketGuard | None = None
     explains: bool = False  # Every call on a path, and every `connect`, is trapped and looked at.
+    counts_forks: bool = False  # They are trapped, so that a result can tell that `pids` refused one.
 
 
 class ChangesLimit(Struct, frozen=True):

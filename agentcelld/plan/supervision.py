@@ -20,7 +20,7 @@ from agentcelld.plan.limits import shows_memory
 from agentcelld.plan.repository import Repository
 from agentcelld.plan.restrictions import WatchedMount, places_of
 from agentcelld.plan.snapshot import HostSnapshot
-from agentcelld.plan.spec import Grant, PathLayer, Root, SocketGuard, Supervision
+from agentcelld.plan.spec import FORKS, Grant, PathLayer, Root, SocketGuard, Supervision
 from agentcelld.protocol.caller.gitfiles import is_git_folder
 from agentcelld.protocol.caller.places import is_agent_state
 from agentcelld.protocol.errors import Unsupported
@@ -45,6 +45,7 @@ _EXPLAINED = (
 )
 # The landlock tier has handlers of its own for some forms of these.
 _EXPLAINED_WITH_MOUNTS = "link linkat unlink unlinkat truncate chmod fchmodat fchmodat2"
+_DEFAULT_PIDS = Policy().pids
 _WRITING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
 # Each reaches files with no path that the supervisor could see, or under one that is not theirs.
 BYPASSING = {"io_uring_setup", "open_tree", "open_tree_attr", "fsmount", "open_by_handle_at"}
@@ -60,9 +61,17 @@ def plan_supervision(
     overlays = tuple(grant.dst for grant in grants if grant.kind == "overlay" and not policy.is_landlock_tier)
     overlays += ("/",) * policy.has_writable_root
     is_layer = bool(overlays or paths or sockets or policy.has_supervisor or policy.is_landlock_tier or policy.nested)
-    if not (is_layer or policy.explain or shows_memory(policy, host)):
+    if not (is_layer or policy.explain or shows_memory(policy, host) or _counts_forks(policy, host)):
         return None
-    return Supervision(policy.decide, policy.audit, overlays, paths, is_layer, sockets, policy.explain)
+    return Supervision(
+        policy.decide, policy.audit, overlays, paths, is_layer, sockets, policy.explain, _counts_forks(policy, host)
+    )
+
+
+def _counts_forks(policy: Policy, host: Host) -> bool:
+    """A cgroup counts the forks that it refuses. Without one they are trapped, which the default is not worth."""
+    is_ruled = not {*FORKS, "seccomp"}.isdisjoint((*policy.deny_syscall, *policy.allow_syscall))
+    return policy.pids < _DEFAULT_PIDS and not (host.controllers or is_ruled)
 
 
 def watched_calls(policy: Policy, host: Host) -> frozenset[str]:
@@ -79,6 +88,7 @@ def watched_calls(policy: Policy, host: Host) -> frozenset[str]:
             *_EXPLAINED.split(),
             *_EXPLAINED_WITH_MOUNTS.split() * (not policy.is_landlock_tier),
         )
+    limited += FORKS * _counts_forks(policy, host)
     limited += _SETTING_USER * (policy.has_writable_root and host.ids.is_single)
     return frozenset(_EXECS * execs + _OPENS * ("open" in policy.audit) + (_RENAMES + _LINKS) * overlays + limited)
 

@@ -215,6 +215,7 @@ def _filters(inputs: _FilterInputs) -> Filters:
     if trapped or tripping:  # Were the supervisor gone, a command's own listener could answer in its place.
         trapped = {"seccomp": If(1, ANY_BIT, NEW_LISTENER, fail_with(errno.EBUSY))} | trapped | tripping
         trapped = restart_calls("ptrace" in inputs.allowed) | trapped
+        trapped |= dict.fromkeys(inputs.watched & {"clone"}, NOTIFY)  # in every form, and not only the tripping ones
     unaskable = _NEVER_ASKABLE | (NEVER_ALLOWED if inputs.landlock_tier else _IO_URING if inputs.set_id_bits else set())
     unaskable |= BYPASSING if inputs.hides is not None else set()
     unaskable |= _IO_URING if inputs.guards_sockets else set()

@@ -9,13 +9,18 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 from msgspec.json import Decoder
 
+from agentcelld.protocol.caller.keys import parse_size
 from agentcelld.protocol.changes import Outcome
+from agentcelld.protocol.errors import InvalidPolicy
 from agentcelld.protocol.limits import MOST_PASSED_FDS
 from agentcelld.protocol.params import Params, Word, as_bytes
 from agentcelld.protocol.paths import HeldBack
 
 Id = int | float | str | None
 Encoding = Literal["text", "base64"]
+Limit = Literal["timeout", "cpu_time", "mem", "output_limit", "file_size", "pids"]
+Size = Annotated[int, Meta(ge=0, lt=2**62)] | Annotated[str, Meta(max_length=32)]  # bytes, or as in "64M"
+LEAST_STACK = 2**16
 CellName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}\Z")]
 UserName = (
     Annotated[int, Meta(ge=0)] | Annotated[str, Meta(pattern=r"^[^\x00-\x20:]+(:[^\x00-\x20:]*)?\Z", max_length=512)]
@@ -41,6 +46,14 @@ def encode_data(data: bytes, encoding: Encoding) -> str:
     if encoding == "text":
         return data.decode(errors="replace")
     return binascii.b2a_base64(data, newline=False).decode()
+
+
+def size_in_bytes(name: str, size: Size | None) -> int | None:
+    """Raises ValueError if it is no size."""
+    try:
+        return (0 if size == "0" else parse_size(name, size)) if isinstance(size, str) else size
+    except InvalidPolicy:
+        raise ValueError(f"`{name}`: {size!r} is not a size: give bytes, or 512K, 64M or 1.5G") from None
 
 
 def check_environment(environment: dict[str, Word]) -> None:
@@ -100,6 +113,10 @@ class Exec(Task, kw_only=True):
     live_notes: bool = False  # Each of the result's `notes` is also sent at once, as `exec.note`.
     reservation: str | None = None  # from `pool.reserve`
     name: CellName | None = None  # for a fresh cell. It gets a suffix if it is taken.
+    cpu_time: Annotated[float, Meta(gt=0, le=1e9)] | None = None  # seconds, for all of its processes together
+    output_limit: Size | None = None  # for stdout and stderr together
+    stack: Size | None = None
+    file_size: Size | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -116,6 +133,11 @@ class Exec(Task, kw_only=True):
         if self.pass_fds and not (self.fds and len(set(self.pass_fds)) == len(self.pass_fds)):
             raise ValueError("`pass_fds` goes with `fds`, and has each number once")
         check_environment(self.env)
+        if self.output_limit is not None or self.file_size is not None:
+            size_in_bytes("output_limit", self.output_limit)
+            size_in_bytes("file_size", self.file_size)
+        if self.stack is not None and (size_in_bytes("stack", self.stack) or 0) < LEAST_STACK:
+            raise ValueError(f"`stack`: {self.stack!r} is too little for any program: give 64K or more")
 
     @property
     def pipe_count(self) -> int:
@@ -241,6 +263,7 @@ class Result(Struct):
     cpu_ms: float = 0.0
     peak_memory: int = 0
     changes_full: bool = False
+    limit: Limit | None = None  # the one that ended it
     notes: Annotated[tuple[NoteText, ...], Meta(max_length=MOST_NOTES)] = ()  # what came out otherwise than outside
     denials: tuple[Denial, ...] | UnsetType = UNSET  # A monitor sends an empty list if `cell.denials` may have any.
     changes: Outcome | UnsetType = UNSET  # from the daemon, for a fresh cell with an overlay

@@ -15,7 +15,7 @@ from functools import partial
 from agentcelld.common.loop import READ, Loop
 from agentcelld.kernel import process, procfs, ptrace, seccomp
 from agentcelld.kernel.mount import AT_FDCWD
-from agentcelld.plan.spec import Filters, Supervision, Users
+from agentcelld.plan.spec import FORKS, Filters, Supervision, Users
 from agentcelld.protocol.events import Deny, Exec, Open, Trip
 from agentcelld.protocol.jsonrpc import encode
 from agentcelld.protocol.params import as_word
@@ -41,6 +41,7 @@ from agentcelld.supervisor.tracing.restarts import SignalDeferrer
 from agentcelld.supervisor.tracing.tracees import Tracees
 
 _SIGKILL = 9
+_NAMESPACES = 0x7E020000  # every CLONE_NEW flag of `clone`
 _MOST_SHOWN = 4096
 _MOST_IN_A_ROW = 16
 _NOT_TRIPS = {"x32": errno.ENOSYS, "seccomp": errno.EBUSY}
@@ -154,6 +155,8 @@ class Supervisor:
         name, filters = call.name, self._filters
         if name == "socketcall":
             self._on_socketcall(call)
+        elif self._spec.counts_forks and name in FORKS and not (name == "clone" and call.args[0] & _NAMESPACES):
+            self._finish(call)
         elif name == "ptrace" and name in filters.assisted and (target := self._leak_checks.target_of(call)):
             self.tracees.detach_for_debugger(call, self._finish, target)
         elif name in filters.assisted and name not in filters.tripping:

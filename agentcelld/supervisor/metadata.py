@@ -12,6 +12,7 @@ from collections.abc import Callable
 from functools import partial
 
 from agentcelld.common.paths import within
+from agentcelld.kernel import procfs
 from agentcelld.kernel.libc import syscall
 from agentcelld.kernel.mount import AT_FDCWD
 from agentcelld.supervisor.notification import Handler, Notification, signed
@@ -19,6 +20,7 @@ from agentcelld.supervisor.notification import Handler, Notification, signed
 Change = Callable[[Notification, bytes, list[int]], object]
 
 _NO_FOLLOW, _EMPTY_PATH = 0x100, 0x1000
+_SIGXFSZ = 25
 _LONGEST_VALUE = 2**16
 
 
@@ -30,12 +32,22 @@ def _chown(_call: Notification, file: bytes, args: list[int]) -> None:
     syscall("fchownat", AT_FDCWD, file, *map(signed, args[:2]))
 
 
-def truncate(_call: Notification, file: bytes, args: list[int]) -> None:
+def truncate(call: Notification, file: bytes, args: list[int]) -> None:
     fd = os.open(file, os.O_WRONLY | os.O_NONBLOCK)  # A lease on it must not hold up the monitor.
     try:
+        if args[0] > os.fstat(fd).st_size:
+            _check_size_limit(call.thread, args[0])
         os.ftruncate(fd, args[0])
     finally:
         os.close(fd)
+
+
+def _check_size_limit(thread: int, size: int) -> None:
+    """The kernel would apply the monitor's RLIMIT_FSIZE, and not the caller's."""
+    limit = b"".join(procfs.read(f"{thread}/limits").partition(b"Max file size")[2].split()[:1])
+    if limit.isdigit() and size > int(limit):
+        procfs.send_signal(thread, _SIGXFSZ)
+        raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
 
 
 def _read_times(call: Notification, address: int, count: int) -> bytes:

@@ -136,6 +136,13 @@ static void become_user(const struct command *command)
     set_capabilities(launch->uid ? 0 : command->capabilities, command->capabilities);
 }
 
+/* The hard limit is lowered too, so the command cannot raise it. */
+static void limit(int resource, int64_t most)
+{
+    if (most >= 0)
+        must(CALL(prlimit64, 0, resource, &(struct rlimit){most, most}));
+}
+
 void become_command(struct command *command)
 {
     char path[PATH_MAX + 1], *name = command->arguments[0];
@@ -147,6 +154,7 @@ void become_command(struct command *command)
     }
     if (command->terminal >= 0)
         CALL(setpgid, 0, 0), CALL(ioctl, command->terminal, TIOCSPGRP, &(int){CALL(getpid)});
+    limit(RLIMIT_STACK, command->launch->stack), limit(RLIMIT_FSIZE, command->launch->file_size);
     if (command->capabilities)
         become_user(command);
     command->has_started = true;

@@ -36,6 +36,7 @@ enum { MOST_PASSED = 128, MOST_GROUPS = 256 };
 struct launch {
     enum { IS_LAST = 1 /* so start no child ahead */, STRINGS_IN_FILE = 2, CHANGES_IDS = 4, JOINS_NAMESPACE = 8 } flags;
     uint32_t umask, uid, gid, arguments, variables, size, passed, group_count;
+    int64_t stack, file_size;     /* its own limits, or -1 */
     uint16_t places[MOST_PASSED]; /* the number that each further pipe is to have */
     uint32_t groups[MOST_GROUPS];
 };
@@ -45,7 +46,7 @@ struct report {
         STARTED,    /* with the command's pid; the command itself sends this */
         LISTENING,  /* with a seccomp listener, and followed by the path of the program that is about to run */
         STOPPED,    /* by job control */
-        EXITED,     /* with a wait status */
+        EXITED,     /* with a wait status; from a launcher, with the zombies that were left in place of a pid */
         BAD_FOLDER, /* with an errno */
         NO_PROCESS, /* with an errno */
         PROCFS,     /* from pid 1, with a mount of its /proc or an errno */

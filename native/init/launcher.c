@@ -106,7 +106,7 @@ static bool reap(int options, struct report *report)
     struct rusage usage;
     int pid;
     while ((pid = CALL(wait4, -1, NULL, options, &usage)) > 0)
-        add_usage(report, &usage);
+        add_usage(report, &usage), report->pid++;
     return pid == 0;
 }
 

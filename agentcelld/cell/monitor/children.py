@@ -25,6 +25,7 @@ from agentcelld.cell.monitor.nesting import serve_nested
 from agentcelld.cell.monitor.standby import Standby
 from agentcelld.cell.monitor.trees import JobKiller, Owner, State, Tree
 from agentcelld.cell.monitor.users import CellUsers
+from agentcelld.cell.monitor.verdicts import Verdicts
 from agentcelld.cell.monitor.witness import Witness, lookups_of
 from agentcelld.common.loop import READ, Loop
 from agentcelld.kernel import process, procfs
@@ -44,6 +45,7 @@ _FATAL_SIGNALS = (1, 2, 3, 15)
 _PARENT, _EXIT_SIGNAL, _OF_A_THREAD = 1, 35, -1
 _SWEEP_EVERY = 0.001
 _SWEEP_PATIENCE = 8.0
+_EXEC_PATIENCE = 3.0
 
 
 class Children:
@@ -52,7 +54,7 @@ class Children:
         self.jobs: dict[int, Tree] = {}  # those in the background
         self._loop, self._pid1, spec = loop, jail.pid1, jail.spec
         self.landlock_tier = spec.landlock_tier
-        self._launchers = Launchers(loop, jail, self._on_listener)
+        self._launchers = Launchers(loop, jail, self._on_listener, self._follow)
         self._reaper = self._pid1.pid if self._pid1 else os.getpid()  # the parent of the strays
         self._has_strays = False
         self._last_job = 0
@@ -70,10 +72,15 @@ class Children:
         self._witness: Witness | None = None
         if (lookups := lookups_of(jail)) >= 0:
             loop.watch(lookups, READ, lambda _: self.witness.read_lookups())
-        self._standby = Standby(loop, jail, self._hint, lambda: self.witness.calls) if jail.listener >= 0 else None
+        self._standby = (
+            Standby(loop, jail, self._hint, lambda: self.witness.calls)
+            if not spec.supervision or jail.listener >= 0
+            else None
+        )
+        self.verdicts = Verdicts(self, self._launchers, self.meter)
         if spec.supervision:
             more = handlers_for(loop, spec, jail.tier.gate, self._launchers.alive) if jail.tier else {}
-            more |= self.meter.handlers
+            more |= self.meter.handlers | self.verdicts.handlers()
             lookup = own_rules = None
             if spec.users and spec.users.is_single:
                 more |= FakedIds(self.note).handlers()
@@ -157,6 +164,7 @@ class Children:
         if 0 < limits.tasks < spec.watch.tasks:
             self._launchers.change_spec(replace(spec, watch=replace(spec.watch, tasks=limits.tasks)))
         self.meter.lower(limits)
+        self.verdicts.tasks.forget()
 
     def start(self, launch: Launch, fds: list[int], owner: Owner) -> Tree:
         tree = Tree(launch, owner, self.meter.start_counting(bool(self.jobs)))
@@ -164,17 +172,35 @@ class Children:
             self.paths.prepare(launch.cwd)
         try:
             tree.launcher = self._launchers.start(launch, fds, lambda report: self._on_report(tree, report))
-        except OSError:
+        except (OSError, Error):
             self.meter.stop_counting(tree.usage, failed=True)
             if self._pid1:
                 self._pid1.has_news()  # It raises if the cause is that the cell has ended.
             raise
         self.trees.append(tree)
+        tree.cpu_before = tree.launcher.reported_cpu
+        self.verdicts.tasks.forget()
         if launch.transfer:
             self._on_start(tree, tree.launcher.pid, 0)
         while self._unheard_notes and not launch.transfer:
             owner.noted(self._unheard_notes.popleft())
         return tree
+
+    def _follow(self, launcher: int) -> None:
+        tracer = self._standby or (self.supervisor and self.supervisor.tracees)
+        assert tracer
+        deadline = time.monotonic() + _EXEC_PATIENCE
+        while True:
+            try:
+                return tracer.follow(launcher, self.verdicts)
+            except OSError as error:
+                # In the landlock tier, it is out of reach until its `execve` has given it memory of its own.
+                if not self.landlock_tier or time.monotonic() > deadline:
+                    message = f"`file_size` needs to trace the command, and cannot: {error.strerror}"
+                    raise Unsupported(
+                        message, "Let the daemon use ptrace, or use `ulimit -f` in the command."
+                    ) from None
+                time.sleep(_SWEEP_EVERY / 5)
 
     def signal(self, tree: Tree, number: int) -> None:
         if number == _SIGKILL or (tree.launch.transfer and number in _FATAL_SIGNALS):
@@ -233,6 +259,7 @@ class Children:
             tree.owner.stopped()
         elif report.event == native.EXITED:
             tree.usage.add(report.cpu_microseconds / 1e6, report.peak)
+            self.verdicts.on_exit(tree, report)
             self._finish(tree, report.value, bool(report.flags & native.HAS_CHILDREN))
         else:
             self._fail(tree, _launch_error(report, tree.launch))
@@ -261,7 +288,12 @@ class Children:
         threads = {one.pid: one.threads for one in family}
         sizes = {tree: sum(threads.get(pid, 0) for pid in pids) for tree, pids in self._members(family).items()}
         if sum(sizes.values()) > most:
-            self.kill_now(max(sizes, key=sizes.__getitem__))
+            largest = max(sizes, key=sizes.__getitem__)
+            largest.usage.refused = "pids"
+            self.kill_now(largest)
+
+    def on_no_room_for_tasks(self, family: list[Process]) -> None:
+        self.verdicts.on_full(self._members(family))
 
     def kill_writer(self, at_least: int) -> bool:
         """Kill the command that has written most, and return whether there was one. It may be dying already."""
@@ -333,7 +365,7 @@ class Children:
                 if pid and is_child and not os.WIFSTOPPED(status):
                     statuses[pid] = status
                     self._charge(self._launchers.alive.get(pid), used.ru_utime + used.ru_stime, used.ru_maxrss * 1024)
-                elif pid in self._launchers.alive or pid == self._reaper:
+                elif (pid in self._launchers.alive or pid == self._reaper) and found.si_code != os.CLD_TRAPPED:
                     procfs.send_signal(pid, _SIGCONT)
         # Only now are threads resumed, or one that stops again at once could keep the loop here.
         if tracer := self._standby or self.supervisor:

@@ -2,16 +2,21 @@
 
 import codecs
 import os
+import resource
 import time
 from collections.abc import Callable
+from functools import partial
 
 from msgspec import UNSET
 
 from agentcelld.cell.monitor.children import Children
+from agentcelld.cell.monitor.cpu_limit import CpuLimit
 from agentcelld.cell.monitor.launchers import Launch
+from agentcelld.cell.monitor.output_limit import Forwarder, OutputLimit
 from agentcelld.cell.monitor.stdio import PipeReader, PipeWriter
 from agentcelld.cell.monitor.terminal_relay import TerminalRelay
 from agentcelld.cell.monitor.transfers import Transfer
+from agentcelld.cell.monitor.trees import State
 from agentcelld.common.capture import Capture
 from agentcelld.common.loop import Loop
 from agentcelld.common.stream import MAX_LINE, close_all
@@ -28,6 +33,7 @@ from agentcelld.protocol.messages import (
     Exec,
     FileTask,
     Input,
+    Limit,
     Note,
     Output,
     Resize,
@@ -38,11 +44,14 @@ from agentcelld.protocol.messages import (
     Terminal,
     decode_data,
     encode_data,
+    size_in_bytes,
 )
 from agentcelld.protocol.params import as_bytes
 
 _END_OF_TERMINAL_INPUT = b"\x04"
 _TIDY_AFTER = 0.001
+_SIGKILL = 9
+_FATAL_SIGNALS = (1, 2, 3, 9, 15)
 
 
 class Context:
@@ -113,7 +122,17 @@ class Context:
             has_terminal=terminal is not None,
             account=account,
             namespace=account and users.namespace_for(account),
+            stack=None if task.stack is None else _rlimit("stack", task.stack, resource.RLIMIT_STACK),
+            file_size=None if task.file_size is None else _rlimit("file_size", task.file_size, resource.RLIMIT_FSIZE),
         )
+
+
+def _rlimit(name: str, size: int | str, kind: int) -> int:
+    wanted, most = size_in_bytes(name, size) or 0, resource.getrlimit(kind)[1]
+    if 0 <= most < wanted:
+        remedy = "Give less, or start the daemon under a higher `ulimit -H`."
+        raise InvalidRequest(f"`{name}` is above the daemon's own hard limit of {most} bytes", remedy)
+    return wanted
 
 
 class Command:
@@ -136,7 +155,11 @@ class Command:
         self._task = task
         self._post = post
         self._changed = changed
-        self._timed_out = False
+        self._ended_by: Limit | None = None  # the limit for which the monitor has killed it
+        self._cpu_limit: CpuLimit | None = None
+        self._output_limit: OutputLimit | None = None
+        self._forwarders: list[Forwarder] = []
+        self._result: Result | None = None  # It waits here until the forwarders have passed on all output.
         self._cancelled = False  # Its client ended it, as it would a server, so that is no failure.
         self._stdin_writer: PipeWriter | None = None
         self._stdin_is_terminal = False
@@ -157,6 +180,9 @@ class Command:
             if task.policy is not None:
                 raise InvalidRequest("an open cell keeps its own policy", "Leave out `policy`.")
             terminal = Terminal() if task.tty is True else task.tty or None
+            if task.output_limit is not None:
+                size = size_in_bytes("output_limit", task.output_limit) or 0
+                self._output_limit = OutputLimit(size, partial(self._end_for, "output_limit"))
         if task.fds:
             self._call.check_pipes(task.pipe_count)
         launch = self._context.launch_for(task, terminal)
@@ -173,6 +199,8 @@ class Command:
         except BaseException:
             close_all([fd for fd in ours if fd >= 0] + self._terminal + relayed)
             close_all(theirs)
+            for forwarder in self._forwarders:
+                forwarder.close()
             raise
         finally:
             # The monitor keeps the write ends of the output pipes open, so that EOF does not wake it needlessly.
@@ -193,6 +221,10 @@ class Command:
             self._terminal_relay = TerminalRelay(loop, relayed[0], relayed[1], self._readers[-1], self._write)
         if task.timeout:
             loop.set_alarm(task.timeout, self._on_timeout)
+        if isinstance(task, Exec) and task.cpu_time:
+            verdicts = self._context.children.verdicts
+            measure = partial(verdicts.cpu_of, self._tree)
+            self._cpu_limit = CpuLimit(loop, task.cpu_time, verdicts.cpus, measure, partial(self._end_for, "cpu_time"))
 
     def _open_stdio(self, terminal: Terminal | None, theirs: list[int], ours: list[int]) -> None:
         if terminal:
@@ -205,6 +237,8 @@ class Command:
                 theirs.append(os.dup(self._terminal[0]))
             elif number == 2 and isinstance(self._task, Exec) and self._task.merge_stderr:
                 theirs.append(os.dup(theirs[1]))
+            elif self._task.fds and number and self._output_limit:
+                theirs.append(self._forward(number, self._output_limit))
             elif self._task.fds:
                 theirs.append(os.dup(self._call.fds[number]))
             else:
@@ -212,12 +246,18 @@ class Command:
                 ours[number] = reader if number else writer
                 theirs.append(writer if number else reader)
 
+    def _forward(self, number: int, limit: OutputLimit) -> int:
+        """Return the command's end. Two streams that go to one pipe stay one pipe, which keeps their order."""
+        if self._forwarders and os.path.sameopenfile(self._call.fds[1], self._call.fds[2]):
+            return os.dup(self._forwarders[0].entrance)
+        self._forwarders.append(Forwarder(self._context.loop, self._call.fds[number], limit))
+        return self._forwarders[-1].entrance
+
     def _sink(self, index: int) -> Callable[[bytes], None]:
-        if self._task.stream:
-            return lambda chunk: self._send_output(index, chunk)
-        if self._terminal and self._task.fds:
-            return self._show
-        return self._captures[index].add
+        sink = partial(self._send_output, index) if self._task.stream else self._captures[index].add
+        if self._terminal and self._task.fds and not self._task.stream:
+            sink = self._show
+        return self._output_limit.before(sink) if self._output_limit else sink
 
     def _show(self, chunk: bytes) -> None:
         assert self._terminal_relay
@@ -264,6 +304,9 @@ class Command:
         if isinstance(control, Signal):
             self._cancelled = self._cancelled or control.signal == 9
             self._context.children.signal(self._tree, control.signal)
+            if self._result and not self.finished and control.signal in _FATAL_SIGNALS:
+                answer()
+                return self._give_up_output(control.signal, None)
         elif isinstance(control, Resize):
             if not self._terminal:
                 raise InvalidRequest("this command has no terminal", "Start it with `tty`.")
@@ -282,18 +325,65 @@ class Command:
     def abandon(self) -> None:
         self._cancelled = True
         self._context.failed |= self._context.latest is self
-        if not self.finished:
+        if self._result and not self.finished:
+            self._give_up_output(_SIGKILL, None)
+        elif not self.finished:
             self._context.children.kill(self._tree)
 
     def _on_timeout(self) -> None:
-        self._timed_out = True
-        self.abandon()
-        self._cancelled = False
+        if self._result:
+            return self._give_up_output(_SIGKILL, "timeout")
+        if self._cpu_limit:  # It may have been passed since the last poll.
+            self._cpu_limit.check()
+        return self._end_for("timeout")
+
+    def _end_for(self, limit: Limit) -> None:
+        children = self._context.children
+        self._ended_by = self._ended_by or limit
+        if self._tree.state is not State.BACKGROUND:
+            self._context.failed |= self._context.latest is self
+            children.kill(self._tree)
+        elif limit == "cpu_time":
+            children.kill_now(self._tree)
+
+    def _limit(self, status: int) -> Limit | None:
+        """Which limit ended the command. One that it passed just before its own end counts too."""
+        usage = self._tree.usage
+        if self._ended_by:
+            return self._ended_by
+        if status and usage.oom_killed:
+            return "mem"
+        if self._cpu_limit and self._cpu_limit.is_passed_by(usage.cpu):
+            return "cpu_time"
+        return usage.refused if status and not (self._cancelled or usage.changes_full) else None
+
+    def _give_up_output(self, signal: int, limit: Limit | None) -> None:
+        """Nobody reads the rest. On the client's own pipe, the command would still have been waiting to write it."""
+        assert self._result
+        result = self._result
+        result.limit = result.limit or limit
+        result.exit_code, result.signal, result.timed_out = 128 + signal, signal, result.limit == "timeout"
+        self._reply(result)
+
+    def _reply_if_flushed(self) -> None:
+        if self._result and not self.finished and all(one.is_flushed for one in self._forwarders):
+            self._reply(self._result)
+
+    def _reply(self, result: Result) -> None:
+        self.finished = True
+        for source in [source for one in self._forwarders if (source := one.detach()) >= 0]:
+            self._readers.append(PipeReader(self._context.loop, source, None))
+        if isinstance(self._task, Exec) and not self._cancelled:
+            self._context.failed = result.exit_code != 0
+        self._call.reply_with_output(result, self._task.encoding)
+        self._release()
 
     def _release(self) -> None:
         if self._context.latest is self:
             self._context.latest = None
         self._context.loop.cancel_alarm(self._on_timeout)
+        if self._cpu_limit and self._tree.state is not State.BACKGROUND:
+            self._cpu_limit.cancel()
         for reader in self._readers:
             reader.mute()
         self._context.tidy_later(self._close)
@@ -327,27 +417,34 @@ class Command:
 
     def failed(self, error: Error) -> None:
         self.finished = True
+        for forwarder in self._forwarders:
+            forwarder.close()
         self._call.fail(error)
         self._release()
 
     def exited(self, status: int, background: bool) -> None:
-        self.finished = True
         for reader in self._readers:
             reader.drain()
+        for forwarder in self._forwarders:
+            forwarder.take_rest(self._reply_if_flushed)
         if self._task.stream:
             self._send_output(0, b"")
             self._send_output(1, b"")
+        if self._cpu_limit and background:  # No `wait` has reported what is still running.
+            self._tree.usage.cpu = max(self._tree.usage.cpu, self._context.children.verdicts.cpu_of(self._tree) or 0)
+        if (limit := self._limit(status)) in ("cpu_time", "output_limit"):
+            status = _SIGKILL
         signal = os.WTERMSIG(status) if os.WIFSIGNALED(status) else None
         stdout, stderr = self._captures
         usage, children = self._tree.usage, self._context.children
         if status and isinstance(self._task, Exec):
             children.witness.on_errors(stderr.value() or stdout.value(), self._tree.launch.cwd, self._tree.launch.argv)
-        result = Result(
+        self._result = Result(
             exit_code=128 + signal if signal else os.WEXITSTATUS(status),
             signal=signal,
             stdout=encode_data(stdout.value(), self._task.encoding),
             stderr=encode_data(stderr.value(), self._task.encoding),
-            timed_out=self._timed_out,
+            timed_out=limit == "timeout",
             oom_killed=usage.oom_killed,
             truncated=stdout.truncated or stderr.truncated,
             duration_ms=int((time.monotonic() - self._started) * 1e6) / 1e3,
@@ -356,10 +453,8 @@ class Command:
             cpu_ms=int(usage.cpu * 1e6) / 1e3,
             peak_memory=usage.peak,
             changes_full=usage.changes_full,
+            limit=limit,
             notes=tuple(self._notes),
             denials=() if children.has_attempts_since(self._started) else UNSET,
         )
-        if isinstance(self._task, Exec) and not self._cancelled:
-            self._context.failed = result.exit_code != 0
-        self._call.reply_with_output(result, self._task.encoding)
-        self._release()
+        self._reply_if_flushed()

@@ -4,6 +4,7 @@ import _socket
 import errno
 import os
 import struct
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -20,9 +21,11 @@ from agentcelld.kernel import process, procfs
 from agentcelld.kernel.fds import memfd_create
 from agentcelld.kernel.libc import NUMBER
 from agentcelld.plan.spec import OWN_TASKS, JailSpec
+from agentcelld.protocol.errors import Error
 
 _SIGKILL = 9
 _IDLE_SECONDS = 5.0
+_RETIRE_PATIENCE, _RETIRE_POLL = 1.0, 0.0001
 _NO_ACCOUNT = Account(0, 0, (), "")
 
 
@@ -40,6 +43,8 @@ class Launch(Struct):
     has_terminal: bool = False
     account: Account | None = None  # in a cell with users
     namespace: int | None = None  # to join, where that cell has a single id
+    stack: int | None = None
+    file_size: int | None = None
 
 
 class Launcher:
@@ -52,7 +57,12 @@ class Launcher:
 
 
 class Launchers:
-    def __init__(self, loop: Loop, jail: Jail, on_listener: Callable[[Launcher, int, bytes], None]) -> None:
+    """`follow` has the next child of a launcher traced, with all that it starts."""
+
+    def __init__(
+        self, loop: Loop, jail: Jail, on_listener: Callable[[Launcher, int, bytes], None], follow: Callable[[int], None]
+    ) -> None:
+        self._follow = follow
         self.alive: dict[int, Launcher] = {}
         self.spec, self.clocks = jail.spec, jail.clocks
         self._loop, self._jail, self._on_listener = loop, jail, on_listener
@@ -104,12 +114,27 @@ class Launchers:
         while len(self._idle) > keep:
             self.hang_up(self._idle[-1])
 
+    def _retire_idle(self) -> None:
+        """End them now, since they and their children would take up a new launcher's share of `pids`."""
+        deadline = time.monotonic() + _RETIRE_PATIENCE
+        for idle in list(self._idle):
+            self.hang_up(idle)
+            # One with no child may be waiting for the monitor to answer its fork.
+            for pid in procfs.read(f"{idle.pid}/task/{idle.pid}/children").split() or [idle.pid]:
+                procfs.send_signal(int(pid), _SIGKILL)
+            while time.monotonic() < deadline:
+                if os.waitpid(idle.pid, os.WNOHANG)[0]:
+                    self.bury(idle.pid, killed=False)
+                    break
+                time.sleep(_RETIRE_POLL)
+
     def _keep_one(self) -> None:
         self.dismiss_idle(keep=1)
 
     def _send(self, launch: Launch, pipes: list[int], terminal: list[int]) -> Launcher:
         strings = b"\0".join([launch.cwd, launch.search_path, *launch.argv, *launch.environment, b""])
         is_large = len(strings) > native.MOST_IN_A_PACKET
+        is_followed = launch.file_size is not None
         flags = native.IS_LAST * launch.is_last | native.STRINGS_IN_FILE * is_large
         uid, gid, groups, _ = launch.account or _NO_ACCOUNT
         if launch.namespace is not None:
@@ -118,19 +143,25 @@ class Launchers:
             flags |= native.CHANGES_IDS
         counts = map(len, (launch.argv, launch.environment, strings, launch.pass_fds, groups))
         lists = struct.pack(f"{len(launch.pass_fds)}H", *launch.pass_fds), struct.pack(f"{len(groups)}I", *groups)
-        head = native.LAUNCH.pack(flags, launch.umask, uid, gid, *counts, *lists)
+        limits = -1 if launch.stack is None else launch.stack, -1 if launch.file_size is None else launch.file_size
+        head = native.LAUNCH.pack(flags, launch.umask, uid, gid, *counts, *limits, *lists)
         if not is_large:
-            return self._send_to_any([head, strings], pipes, terminal)
+            return self._send_to_any([head, strings], pipes, terminal, is_followed)
         with open(memfd_create("agentcell"), "wb") as file:
             file.write(strings)
             file.flush()
-            return self._send_to_any([head], [*pipes, file.fileno()], terminal)
+            return self._send_to_any([head], [*pipes, file.fileno()], terminal, is_followed)
 
-    def _send_to_any(self, parts: list[bytes], fds: list[int], terminal: list[int]) -> Launcher:
-        """A command with a terminal gets a launcher of its own, which leads that terminal's session."""
+    def _send_to_any(self, parts: list[bytes], fds: list[int], terminal: list[int], is_followed: bool) -> Launcher:
+        """A command with a terminal gets a launcher of its own, which leads that terminal's session.
+
+        So does one that is to be traced, since a launcher that has sealed itself may be out of the monitor's reach.
+        """
+        if is_followed:
+            self._retire_idle()
         while True:
             was_idle = bool(self._idle) and not terminal
-            chosen = self._idle.pop() if was_idle else self._spawn(terminal)
+            chosen = self._idle.pop() if was_idle else self._spawn(terminal, is_followed)
             try:
                 native.send(chosen.socket, parts, fds)
             except OSError as error:
@@ -140,7 +171,7 @@ class Launchers:
             else:
                 return chosen
 
-    def _spawn(self, terminal: list[int]) -> Launcher:
+    def _spawn(self, terminal: list[int], is_followed: bool = False) -> Launcher:
         jail, spec, filters = self._jail, self.spec, self.spec.filters
         made = self._adopt(Launcher(*native.spawn(jail.cgroup), spec))
         self.clocks.add(made.pid)
@@ -152,8 +183,10 @@ class Launchers:
         programs = [filters.launcher, filters.notify, filters.command]
         head = native.SETUP.pack(flags, kept, min(spec.open_files, 2**32 - 1), tasks, *map(len, programs))
         try:
+            if is_followed:
+                self._follow(made.pid)
             native.send(made.socket, [head, *programs], [jail.tier.ruleset, *terminal] if jail.tier else terminal)
-        except OSError:
+        except (OSError, Error):
             self.hang_up(made)
             raise
         return made

@@ -72,7 +72,7 @@ def serve_slot(socket: _socket.socket) -> None:
 def _serve_cell(slot: Slot, spec: JailSpec, build: Build, fds: list[int]) -> None:
     """`fds` are the cell's control socket, then those that `Jail` takes, then a cgroup's counters."""
     control = Stream(_socket.socket(fileno=fds[0]), _MAX_FDS)
-    trees, cgroup = (fds[1:-4], fds[-4:]) if build.has_cgroup else (fds[1:], [])
+    trees, cgroup = (fds[1:-5], fds[-5:]) if build.has_cgroup else (fds[1:], [])
     jail = Jail(slot, spec, build, trees, cgroup[0] if cgroup else -1)
     if (built := jail.build()).step:
         control.post(jsonrpc.encode(built))

@@ -12,22 +12,23 @@ from agentcelld.cell.monitor.watchdog import Commands, Watchdog
 from agentcelld.common.loop import Loop
 from agentcelld.kernel import procfs
 from agentcelld.plan.spec import OWN_TASKS
-from agentcelld.protocol.messages import Lower, Usage
+from agentcelld.protocol.messages import Limit, Lower, Usage
 from agentcelld.supervisor.notification import Handler
 
 
 class CommandUsage:
     """What one command has used, and the cell's counters when it started."""
 
-    def __init__(self, counters: tuple[int, int, float], close_calls: int, is_alone: bool) -> None:
+    def __init__(self, counters: tuple[int, int, float, int], close_calls: int, is_alone: bool) -> None:
         self.cpu = 0.0
         self.peak = 0
         self.largest = 0  # the peak RSS of its largest process, with the files that it had mapped
         self.oom_killed = self.changes_full = False
+        self.refused: Limit | None = None  # the first limit that failed one of its calls
         self.outran_limit = False  # It passed a limit and ended before a poll, so it counts as killed.
         self.overlapped = False  # with another command
         self.is_alone = is_alone  # There was no other command, and no job.
-        self.kills_before, self.cell_peak_before, self.cell_cpu_before = counters
+        self.kills_before, self.cell_peak_before, self.cell_cpu_before, self.refused_forks_before = counters
         self.close_calls_before = close_calls
 
     def add(self, cpu: float, peak: int) -> None:
@@ -38,7 +39,7 @@ class CommandUsage:
 class Meter:
     """Accounts for one cell.
 
-    `cgroup` has descriptors of memory.events, memory.peak and cpu.stat, or is empty without a cgroup.
+    `cgroup` has descriptors of memory.events, memory.peak, cpu.stat and pids.events, or is empty without a cgroup.
     """
 
     def __init__(self, loop: Loop, jail: Jail, cgroup: list[int], commands: Commands) -> None:
@@ -58,12 +59,17 @@ class Meter:
         self._open: list[CommandUsage] = []
         self._started = 0
 
-    def _counters(self) -> tuple[int, int, float]:
-        """Return the number of kills for lack of memory, and a cgroup's peak memory and CPU seconds."""
+    def _counters(self) -> tuple[int, int, float, int]:
+        """Return the number of kills for lack of memory, and a cgroup's peak memory, CPU seconds and refused forks."""
         if not self._cgroup:
-            return self._memory.kills, 0, 0.0
-        events, peak, cpu = (os.pread(fd, 1024, 0) for fd in self._cgroup)
-        return int(events.partition(b"\noom_kill ")[2].split()[0]), int(peak), int(cpu.split()[1]) / 1e6
+            return self._memory.kills, 0, 0.0, 0
+        events, peak, cpu, forks = (os.pread(fd, 1024, 0) for fd in self._cgroup)
+        kills = int(events.partition(b"\noom_kill ")[2].split()[0])
+        return kills, int(peak), int(cpu.split()[1]) / 1e6, int(forks.split()[1])
+
+    def cpu_by_cgroup(self, usage: CommandUsage) -> float:
+        """What a command has used so far, or zero if the cgroup cannot tell."""
+        return self._counters()[2] - usage.cell_cpu_before if usage.is_alone and usage in self._open else 0.0
 
     def start_counting(self, has_jobs: bool) -> CommandUsage:
         self._started += 1
@@ -85,7 +91,9 @@ class Meter:
         if usage not in self._open:
             return
         self._open.remove(usage)
-        kills, cell_peak, cell_cpu = self._counters()
+        kills, cell_peak, cell_cpu, refused_forks = self._counters()
+        if refused_forks > usage.refused_forks_before:
+            usage.refused = usage.refused or "pids"
         usage.oom_killed = kills > usage.kills_before and (failed or not usage.overlapped)
         usage.peak = max(usage.peak, usage.largest, cell_peak if cell_peak > usage.cell_peak_before else 0)
         usage.cpu = max(usage.cpu, (cell_cpu - usage.cell_cpu_before) * usage.is_alone)

@@ -22,7 +22,7 @@ CANNOT_RUN = 125  # the program's exit status if it could not start
 OWN_CGROUP_NAMESPACE, TRAPS_EARLY, HAS_TERMINAL = 1, 2, 4
 IS_LAST, STRINGS_IN_FILE, CHANGES_IDS, JOINS_NAMESPACE = 1, 2, 4, 8
 SETUP, _REPORT = struct.Struct("7I"), struct.Struct("4i2q")
-LAUNCH = struct.Struct(f"9I{2 * MOST_PASSED_FDS}s{4 * MOST_GROUPS}s")
+LAUNCH = struct.Struct(f"9I2q{2 * MOST_PASSED_FDS}s{4 * MOST_GROUPS}s")
 MOST_IN_A_PACKET = 2**16
 
 _F_ADD_SEALS, _ALL_SEALS = 1033, 0xF
@@ -39,7 +39,7 @@ _spawn.restype = ctypes.c_long
 class Report(NamedTuple):
     event: int
     value: int
-    pid: int  # as the cell sees it, or with FAILED the number of a system call
+    pid: int  # as the cell sees it, or what init.h says of this event
     flags: int
     cpu_microseconds: int
     peak: int

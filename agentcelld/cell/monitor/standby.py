@@ -14,13 +14,19 @@ from agentcelld.plan.spec import Supervision
 from agentcelld.supervisor.attempts.calls import CallReader
 from agentcelld.supervisor.dispatch import Supervisor
 from agentcelld.supervisor.notification import Listener, Notification
+from agentcelld.supervisor.tracing.tracees import Follower
 
 
 class Standby:
     def __init__(self, loop: Loop, jail: Jail, hint: Callable[[str], None], attempts: Callable[[], CallReader]) -> None:
         self._loop, self._jail, self._hint, self._attempts = loop, jail, hint, attempts
         self.has_served = False
-        loop.watch(jail.listener, READ, self._on_call)
+        if jail.listener >= 0:
+            loop.watch(jail.listener, READ, self._on_call)
+
+    def follow(self, launcher: int, follower: Follower) -> None:
+        self.has_served = True
+        self._jail.slot.unsealed.call(partial(self._supervisor.tracees.follow, launcher, follower))
 
     def on_status(self, pid: int, status: int) -> None:
         if self.has_served:

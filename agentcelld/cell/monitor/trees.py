@@ -70,6 +70,7 @@ class Tree:
         self.state = State.STARTING
         self.launcher: Launcher | None = None  # None: the tree is the strays
         self.pid = self.pid_in_cell = 0  # the command's, once known
+        self.cpu_before = 0.0  # what its launcher's earlier commands have used
         self.early_signals: list[int] = []
         self.hints: set[str] = set()  # notes that are due only if the command fails
         self.began_at = self.state_since = time.monotonic()

@@ -20,7 +20,7 @@ from agentcelld.cell.monitor.throttle import Throttle
 from agentcelld.common.loop import Loop
 from agentcelld.kernel import procfs
 from agentcelld.kernel.procfs import Process, ReservedDescriptor
-from agentcelld.plan.spec import WatchdogLimits
+from agentcelld.plan.spec import OWN_TASKS, WatchdogLimits
 from agentcelld.protocol.messages import Lower
 
 _FASTEST_GROWTH = 2 * 2**30  # bytes a second that one CPU can fill
@@ -39,6 +39,7 @@ class Commands(Protocol):
     def own_processes(self, processes: list[Process]) -> set[int]: ...
     def counted_cpu(self) -> float: ...
     def on_too_many_tasks(self, family: list[Process], most: int) -> None: ...
+    def on_no_room_for_tasks(self, family: list[Process]) -> None: ...
     def kill_writer(self, at_least: int) -> bool: ...
 
 
@@ -143,6 +144,8 @@ class Watchdog:
         tasks = sum(one.threads for one in processes)
         if self.counts_tasks and tasks > self._limits.tasks > 0:
             self._commands.on_too_many_tasks(processes, self._limits.tasks)
+        if self._limits.tasks and tasks >= self._limits.tasks + OWN_TASKS:
+            self._commands.on_no_room_for_tasks(processes)
         is_stopped = self._throttle and self._throttle.is_stopped
         if is_stopped or self._commands.is_running or any(one.pid not in own for one in processes):
             pause = pause if is_stopped else min(pause, self._until_any_limit(tasks))

@@ -3,18 +3,23 @@
 Those are the ones that install a handler without SA_RESTART. Their threads and forks have the same handlers, and are
 traced too, each until it runs another program or a debugger asks for it. No verdict rests on this: a process that
 cannot be traced runs on, and its trapped calls can give EINTR.
+
+A command with `file_size` is traced as a whole, and through `execve`. Only a tracer hears of a SIGXFSZ that is ignored,
+or that ends a process whose parent is a shell.
 """
 
+import errno
 import os
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Protocol
 
 from agentcelld.common.loop import Loop
 from agentcelld.kernel import procfs, ptrace
 from agentcelld.kernel.procfs import status_field
-from agentcelld.kernel.registers import ERESTARTNOINTR, inspect_stop
+from agentcelld.kernel.registers import ERESTARTNOINTR, inspect_stop, result_of
 from agentcelld.supervisor.notification import Handler, Notification, signed
 from agentcelld.supervisor.tracing import injection
 from agentcelld.supervisor.tracing.restarts import SignalDeferrer
@@ -24,11 +29,16 @@ from agentcelld.supervisor.tracing.writes import ShortWrites
 # A child of `vfork` is left out. It shares its parent's memory, so programs keep their handlers from running in it.
 _OPTIONS = ptrace.TRACESYSGOOD | ptrace.TRACEFORK | ptrace.TRACECLONE | ptrace.TRACEEXEC
 _SIG_IGN, _SA_RESTART = 1, 0x10000000
-_SIGINT, _SIGILL, _SIGTRAP, _SIGTERM = 2, 4, 5, 15
+_SIGINT, _SIGILL, _SIGTRAP, _SIGTERM, _SIGXFSZ = 2, 4, 5, 15, 25
 # Besides those, SIGABRT, SIGBUS, SIGFPE, SIGSEGV, SIGSYS, and the two that glibc keeps for itself.
 _CAUGHT_BY_CRASH_HANDLERS = sum(1 << signal - 1 for signal in (2, 4, 5, 15, 6, 7, 8, 11, 31, 32, 33))
 _MOST_ROUNDS = 8  # of listing threads, since those not yet traced can start more
 _DETACH_TIMEOUT = 1.0
+
+
+class Follower(Protocol):
+    def limits_file_size(self, thread: int) -> bool: ...
+    def on_file_too_large(self, thread: int) -> None: ...
 
 
 class Tracees:
@@ -43,6 +53,18 @@ class Tracees:
         self._writes, self._socketcalls = ShortWrites(), Socketcalls(restarts.on_interrupted)
         self._on_sigint: dict[int, int] = {}  # the handler that a traced thread installed for it
         self._crash_handlers: deque[tuple[int, int]] = deque(maxlen=64)  # each with the thread that installed it
+        self._follower: Follower | None = None
+        self._launchers: set[int] = set()  # those that are traced until they have forked
+
+    def follow(self, launcher: int, follower: Follower) -> None:
+        """Trace the next child of a launcher, and all that descends from it."""
+        ptrace.seize(launcher, self._options | ptrace.TRACEVFORK)
+        self._follower = follower
+        self._threads.add(launcher)
+        self._launchers.add(launcher)
+
+    def _is_followed(self, thread: int) -> bool:
+        return bool(self._follower and self._follower.limits_file_size(thread))
 
     def on_sigaction(self, call: Notification) -> None:
         thread, signal = call.thread, signed(call.args[0])
@@ -63,7 +85,7 @@ class Tracees:
             caught = int(status_field(thread, b"SigCgt") or b"0", 16)
             if self._on_sigint.get(thread) == handler and not caught & ~_CAUGHT_BY_CRASH_HANDLERS:
                 self._crash_handlers.append((thread, handler))
-                for member in _threads_of(thread) & self._threads:
+                for member in () if self._is_followed(thread) else _threads_of(thread) & self._threads:
                     self._release(member)
         elif signal not in (_SIGINT, _SIGTERM) or (thread, handler) not in self._crash_handlers:
             if thread not in self._threads:
@@ -125,10 +147,14 @@ class Tracees:
         with suppress(OSError):
             former_id = ptrace.former_id(pid)
             self._restarts.end_deferral(pid, former_id)
+        is_launcher = pid in self._launchers
+        stays = is_launcher or (pid not in self._detaching and self._is_followed(pid))
         with suppress(OSError):
-            ptrace.detach(pid, 0)
+            ptrace.resume(pid) if stays else ptrace.detach(pid, 0)
         self._forget(former_id)
         self._forget(pid)
+        self._threads.update([pid] * stays)
+        self._launchers.update([pid] * is_launcher)
 
     def on_status(self, thread: int, status: int, was_checked: bool) -> None:
         """Handle any status but an exec stop.
@@ -140,7 +166,8 @@ class Tracees:
         event, signal = status >> 16, os.WSTOPSIG(status)
         if self._socketcalls.on_stop(thread, event, signal):
             return None
-        if thread in self._detaching or (was_checked and thread not in self._threads):
+        has_launched = event == ptrace.EVENT_FORK and thread in self._launchers
+        if has_launched or thread in self._detaching or (was_checked and thread not in self._threads):
             return self._detach(thread, event, signal)
         if event:  # A new thread or fork is first heard of here.
             self._threads.add(thread)
@@ -163,6 +190,8 @@ class Tracees:
         else:
             self._restarts.end_deferral(thread)
             registers = ptrace.get_registers(thread)
+            if signal == _SIGXFSZ and self._follower and result_of(registers) == -errno.EFBIG:
+                self._follower.on_file_too_large(thread)  # One that a program sends has no such result.
             if not self._writes.continue_write(thread, signal, registers):
                 self._restarts.on_signal(thread, signal, registers)
 
@@ -197,6 +226,7 @@ class Tracees:
 
     def _forget(self, thread: int) -> None:
         self._threads.discard(thread)
+        self._launchers.discard(thread)
         self._restarts.forget(thread)
         self._writes.forget(thread)
         self._socketcalls.forget(thread)

@@ -15,7 +15,7 @@ from agentcell._rpc import codec
 from agentcell._rpc.connection import RequestNotRead
 from agentcell._rpc.waiting import blocking, run_blocking
 from agentcell._sdk.cells import ConnectionPool, checked_input, daemon_pool, inline_params, inline_result
-from agentcell._sdk.results import Result
+from agentcell._sdk.results import Limit, Result
 from agentcelld.protocol.caller import places
 
 
@@ -33,6 +33,7 @@ class _Result(Struct):
     peak_memory: int
     changes_full: bool = False
     notes: list[str] = []
+    limit: Limit | None = None
     # A result that has one of these fails to decode, and so goes to the general code.
     denials: None = None
     changes: None = None
@@ -46,6 +47,7 @@ class _Reply(Struct):
 
 _encode = json.Encoder(enc_hook=str.__str__).encode  # The hook takes subclasses of str, and raises for any other type.
 _decode = json.Decoder(_Reply).decode
+_OWN_LIMITS = frozenset({"cpu_time", "output_limit", "stack", "file_size"})
 _MOST_UNQUEUED = 16  # Further threads go through the general code, which makes them wait their turn.
 _pools: dict[object, ConnectionPool] = {}  # They are keyed by what decides the daemon's address.
 
@@ -72,6 +74,7 @@ def run(
     # msgspec would send NaN as null, which means no limit. So it gets only values that the client has checked.
     timeout = params.get("timeout", 1)
     is_checked = not params.get("policy") and type(timeout) in (int, float) and 0 < timeout < 2**31
+    is_checked = is_checked and _OWN_LIMITS.isdisjoint(params)
     result: Result[Any]
     pool.unqueued.append(None)
     try:
@@ -87,6 +90,7 @@ def run(
             result = Result(
                 got.exit_code, got.signal, stdout, stderr, got.timed_out, got.oom_killed, got.truncated,
                 got.duration_ms, got.layers, got.cpu_ms, got.peak_memory, [], None, None, got.changes_full, got.notes,
+                got.limit,
             )  # fmt: skip
         else:
             connection.resume(received)

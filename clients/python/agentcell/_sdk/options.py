@@ -21,6 +21,10 @@ class Limits(TypedDict, total=False):
     """Each goes to `exec` as it is, under its own name, unless it is None."""
 
     timeout: float | None
+    cpu_time: float | None
+    output_limit: int | str | None
+    stack: int | str | None
+    file_size: int | str | None
 
 
 class CommandOptions(Limits, total=False):

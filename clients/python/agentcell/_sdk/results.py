@@ -3,12 +3,15 @@
 import errno
 import os
 from dataclasses import dataclass, field
-from typing import Any, AnyStr, Generic, TypeVar
+from typing import Any, AnyStr, Generic, Literal, TypeVar, get_args
 
 from agentcelld.common.capture import Capture
 from agentcelld.protocol.errors import CellLost, Error
 
 T = TypeVar("T")
+
+Limit = Literal["timeout", "cpu_time", "mem", "output_limit", "file_size", "pids"]
+_LIMITS = get_args(Limit)
 
 
 @dataclass(slots=True, frozen=True)
@@ -119,6 +122,8 @@ class Result(Generic[AnyStr]):
     """The command was killed because the cell's changes outgrew `changes_size`."""
     notes: list[str] = field(default_factory=list)
     """What came out otherwise than it would outside a cell, and what to do about it."""
+    limit: Limit | None = None
+    """The limit that ended the command."""
 
 
 @dataclass(slots=True)
@@ -169,6 +174,7 @@ def make_result(reply: dict[str, Any], stdout: bytes, stderr: bytes, text: bool)
         from_reply(HeldBack, reply["held_back"]) if "held_back" in reply else None,
         reply.get("changes_full") is True,
         list(reply.get("notes", ())),
+        reply["limit"] if reply.get("limit") in _LIMITS else None,
     )
 
 
@@ -187,6 +193,7 @@ def join_results(stages: list[Result[Any]], limit: int | None) -> PipelineResult
         timed_out=any(stage.timed_out for stage in stages),
         oom_killed=any(stage.oom_killed for stage in stages),
         changes_full=any(stage.changes_full for stage in stages),
+        limit=next((stage.limit for stage in stages if stage.limit), None),
         notes=[note for stage in stages for note in stage.notes],
         truncated=stderr.truncated or any(stage.truncated for stage in stages),
         duration_ms=max(stage.duration_ms for stage in stages),

@@ -35,6 +35,10 @@ _ANY = 2**31
 _JSON = {"json": ("switch", "", "print JSON")}
 _RUNNING = {
     "timeout": ("word", "S", "kill the command and all that it started after S seconds"),
+    "cpu_time": ("word", "S", "kill it once all its processes together have used S seconds of CPU"),
+    "output_limit": ("word", "SIZE", "kill it once stdout and stderr together pass SIZE"),
+    "stack": ("word", "SIZE", "the stack of each of its processes"),
+    "file_size": ("word", "SIZE", "the largest that it can make a file"),
     "cwd": ("word", "DIR", "start in this folder of the cell"),
     "json": ("switch", "", "capture the output, and print the result as JSON"),
     "tty": ("switch", "", "give the command your keyboard even in a pipeline; --no-tty: no terminal"),

@@ -27,6 +27,12 @@ if TYPE_CHECKING:
 
 TIMED_OUT = 124
 _MAX_JSON_OUTPUT = 2**20
+_ENDED_BY = {
+    "cpu_time": "the command was killed after {:g} s of CPU time. Raise --cpu-time.",
+    "output_limit": "the command was killed, since its output passed {}. Raise --output-limit.",
+    "file_size": "the command failed after it was refused a file larger than {}. Raise --file-size.",
+    "pids": "the command failed after the cell ran out of processes and threads. Raise --pids.",
+}
 _SHELL = ["sh", "-c", "PS1='(cell) $PWD$ ' exec \"${SHELL:-$(command -v bash || echo sh)}\""]
 
 
@@ -104,6 +110,9 @@ def _params(parsed: flags.Arguments) -> dict[str, Any]:
     assignments = env or parsed.policy.get("env")
     passed = _named_descriptors(argv + assignments if isinstance(assignments, list) else argv)
     params = exec_params(argv, parsed.options.get("cwd"), env, timeout, passed, parsed.options.get("user"))
+    if cpu_time := flags.number(parsed, "cpu_time", 0.0, least=0.001):
+        params["cpu_time"] = cpu_time
+    params |= {name: parsed.options[name] for name in ("output_limit", "stack", "file_size") if name in parsed.options}
     params["umask"] = os.umask(0o022)
     return params
 
@@ -220,6 +229,8 @@ def _relay(
         print(json.dumps(result))
     elif result["timed_out"]:
         say(f"the command was killed after {params['timeout']:g} s")
+    elif (limit := result.get("limit")) in (*_ENDED_BY,):
+        say(_ENDED_BY[limit].format(params.get(limit)))
     elif result["oom_killed"]:
         say("the cell ran out of memory, and a process was killed. Raise --mem.")
     elif result.get("changes_full"):
