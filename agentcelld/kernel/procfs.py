@@ -96,6 +96,12 @@ def scan() -> list[Process]:
     return found
 
 
+def has_only_forked(pid: int) -> bool:
+    """Whether a process is alive, and has yet to run `execve`."""
+    fields = stat_fields(f"{pid}/stat")
+    return bool(fields) and fields[0] != b"Z" and bool(int(fields[6]) & _PF_FORKNOEXEC)
+
+
 def status_field(thread: int, field: bytes) -> bytes:
     """Return a field of a thread's status file, or nothing if the thread has ended."""
     return read(f"{thread}/status", 2**16).partition(b"\n%b:" % field)[2].partition(b"\n")[0].strip()

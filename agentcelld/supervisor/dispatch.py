@@ -127,6 +127,8 @@ class Supervisor:
         """Handle a status from the monitor's `wait`. Every status has to be passed here, ptrace stops included."""
         self._copy_up.on_status(pid, status)
         if status >> 16 == ptrace.EVENT_EXEC:
+            if self.tracees.resume_launcher(pid):
+                return
             if "exec" not in self._spec.decide or self._exec_checker.check(pid):
                 self.tracees.on_exec(pid)
         else:

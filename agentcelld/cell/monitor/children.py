@@ -45,7 +45,7 @@ _FATAL_SIGNALS = (1, 2, 3, 15)
 _PARENT, _EXIT_SIGNAL, _OF_A_THREAD = 1, 35, -1
 _SWEEP_EVERY = 0.001
 _SWEEP_PATIENCE = 8.0
-_EXEC_PATIENCE = 3.0
+_EXEC_POLL = 0.0001
 
 
 class Children:
@@ -189,18 +189,15 @@ class Children:
     def _follow(self, launcher: int) -> None:
         tracer = self._standby or (self.supervisor and self.supervisor.tracees)
         assert tracer
-        deadline = time.monotonic() + _EXEC_PATIENCE
-        while True:
-            try:
-                return tracer.follow(launcher, self.verdicts)
-            except OSError as error:
-                # In the landlock tier, it is out of reach until its `execve` has given it memory of its own.
-                if not self.landlock_tier or time.monotonic() > deadline:
-                    message = f"`file_size` needs to trace the command, and cannot: {error.strerror}"
-                    raise Unsupported(
-                        message, "Let the daemon use ptrace, or use `ulimit -f` in the command."
-                    ) from None
-                time.sleep(_SWEEP_EVERY / 5)
+        # It is out of reach until its `execve` has given it memory of its own.
+        deadline = time.monotonic() + _SWEEP_PATIENCE
+        while procfs.has_only_forked(launcher) and time.monotonic() < deadline:
+            time.sleep(_EXEC_POLL)
+        try:
+            tracer.follow(launcher, self.verdicts)
+        except OSError as error:
+            message = f"`file_size` needs to trace the command, and cannot: {error.strerror}"
+            raise Unsupported(message, "Let the daemon use ptrace, or use `ulimit -f` in the command.") from None
 
     def signal(self, tree: Tree, number: int) -> None:
         if number == _SIGKILL or (tree.launch.transfer and number in _FATAL_SIGNALS):

@@ -351,7 +351,7 @@ class Command:
         usage = self._tree.usage
         if self._ended_by:
             return self._ended_by
-        if status and usage.oom_killed:
+        if usage.oom_killed and (status or usage.is_alone):
             return "mem"
         if self._cpu_limit and self._cpu_limit.is_passed_by(usage.cpu):
             return "cpu_time"

@@ -37,6 +37,7 @@ class MemoryLimit:
         self._nested = nested
         self.limit, self.scratch = watch.memory, scratch
         self.total = self.in_files = self.kills = 0
+        self.late_kills = 0  # those of `kills` whose process may have been exiting already, with a status of its own
         self.most_mapped = 0  # the most bytes of files that one process has been seen to have mapped
         self._watch, self._views, self._on_sample = watch, views, on_sample
         self._victim = self._in_segments = self._last_refined = 0
@@ -103,6 +104,8 @@ class MemoryLimit:
             self._victim = max(sizes, key=guilt)
             self.kills += 1
             procfs.send_signal(self._victim, _SIGKILL)
+            pending = int(procfs.status_field(self._victim, b"ShdPnd") or b"0", 16)
+            self.late_kills += not pending >> _SIGKILL - 1 & 1
 
     def _adjust_scores(self, before: dict[int, memory.Resident]) -> None:
         """A fork inherits its parent's score, so once any is adjusted, each new process's is set too."""

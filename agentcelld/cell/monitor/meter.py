@@ -19,7 +19,9 @@ from agentcelld.supervisor.notification import Handler
 class CommandUsage:
     """What one command has used, and the cell's counters when it started."""
 
-    def __init__(self, counters: tuple[int, int, float, int], close_calls: int, is_alone: bool) -> None:
+    def __init__(
+        self, counters: tuple[int, int, float, int], close_calls: int, late_kills: int, is_alone: bool
+    ) -> None:
         self.cpu = 0.0
         self.peak = 0
         self.largest = 0  # the peak RSS of its largest process, with the files that it had mapped
@@ -29,7 +31,7 @@ class CommandUsage:
         self.overlapped = False  # with another command
         self.is_alone = is_alone  # There was no other command, and no job.
         self.kills_before, self.cell_peak_before, self.cell_cpu_before, self.refused_forks_before = counters
-        self.close_calls_before = close_calls
+        self.close_calls_before, self.late_kills_before = close_calls, late_kills
 
     def add(self, cpu: float, peak: int) -> None:
         self.cpu += cpu
@@ -74,7 +76,8 @@ class Meter:
     def start_counting(self, has_jobs: bool) -> CommandUsage:
         self._started += 1
         self.watchdog.wake()
-        self._open.append(usage := CommandUsage(self._counters(), self.watchdog.close_calls, not has_jobs))
+        usage = CommandUsage(self._counters(), self.watchdog.close_calls, self._memory.late_kills, not has_jobs)
+        self._open.append(usage)
         if len(self._open) > 1:
             for other in self._open:
                 other.overlapped, other.is_alone = True, False
@@ -97,6 +100,7 @@ class Meter:
         usage.oom_killed = kills > usage.kills_before and (failed or not usage.overlapped)
         usage.peak = max(usage.peak, usage.largest, cell_peak if cell_peak > usage.cell_peak_before else 0)
         usage.cpu = max(usage.cpu, (cell_cpu - usage.cell_cpu_before) * usage.is_alone)
+        usage.outran_limit |= usage.is_alone and not failed and self._memory.late_kills > usage.late_kills_before
         if not usage.oom_killed and self._has_passed_memory_limit(usage):
             usage.oom_killed = usage.outran_limit = True
         if self._disk and not usage.changes_full and self.watchdog.has_filled_disk([], exactly=True):

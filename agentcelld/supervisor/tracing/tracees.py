@@ -63,6 +63,13 @@ class Tracees:
         self._threads.add(launcher)
         self._launchers.add(launcher)
 
+    def resume_launcher(self, pid: int) -> bool:
+        """At an exec stop. A launcher can be seized before its own `execve` has returned."""
+        if pid in self._launchers:
+            with suppress(OSError):
+                ptrace.resume(pid)
+        return pid in self._launchers
+
     def _is_followed(self, thread: int) -> bool:
         return bool(self._follower and self._follower.limits_file_size(thread))
 
@@ -142,19 +149,17 @@ class Tracees:
         return self._loop.set_alarm(_DETACH_TIMEOUT, proceed)  # A zombie never stops, nor does a parent in `vfork`.
 
     def on_exec(self, pid: int) -> None:
-        """Stop tracing a process that has run a new program, since that has no signal handlers."""
+        """Stop tracing a process that has run a new program, which has no signal handlers, unless it is followed."""
         former_id = pid
         with suppress(OSError):
             former_id = ptrace.former_id(pid)
             self._restarts.end_deferral(pid, former_id)
-        is_launcher = pid in self._launchers
-        stays = is_launcher or (pid not in self._detaching and self._is_followed(pid))
+        stays = pid not in self._detaching and self._is_followed(pid)
         with suppress(OSError):
             ptrace.resume(pid) if stays else ptrace.detach(pid, 0)
         self._forget(former_id)
         self._forget(pid)
         self._threads.update([pid] * stays)
-        self._launchers.update([pid] * is_launcher)
 
     def on_status(self, thread: int, status: int, was_checked: bool) -> None:
         """Handle any status but an exec stop.
