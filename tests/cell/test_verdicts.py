@@ -23,7 +23,7 @@ def shell(line, cell=agentcell, **options):
 
 
 def cli(*words):
-    return subprocess.run([BIN / "agentcell", *words], capture_output=True, stdin=subprocess.DEVNULL, text=True)
+    return subprocess.run([BIN / "agentcell", *words], capture_output=True, input="", text=True, check=False)
 
 
 def test_submissions_of_known_verdict(tmp_path):
@@ -106,10 +106,9 @@ def test_a_reader_that_leaves_ends_the_writer(cell):
         assert process.wait() == -13
 
 
-def test_a_terminals_output_counts():
-    result = cli("run", "--tty", "--output-limit", "100", "--timeout", "60", "--", "yes")
-    assert result.returncode == 137
-    assert "Raise --output-limit" in result.stderr
+def test_a_terminals_output_counts(cell):
+    with cell.spawn(["yes"], tty=True, output_limit=99, timeout=60) as process:
+        assert (process.stdout.read(), process.wait()) == (b"y\r\n" * 33, -9)
 
 
 def test_the_async_api():

@@ -120,8 +120,8 @@ class Launchers:
         for idle in list(self._idle):
             self.hang_up(idle)
             # One with no child may be waiting for the monitor to answer its fork.
-            for pid in procfs.read(f"{idle.pid}/task/{idle.pid}/children").split() or [idle.pid]:
-                procfs.send_signal(int(pid), _SIGKILL)
+            child = procfs.read(f"{idle.pid}/task/{idle.pid}/children").partition(b" ")[0]
+            procfs.send_signal(int(child or idle.pid), _SIGKILL)
             while time.monotonic() < deadline:
                 if os.waitpid(idle.pid, os.WNOHANG)[0]:
                     self.bury(idle.pid, killed=False)
