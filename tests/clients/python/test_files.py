@@ -53,6 +53,15 @@ def test_in_a_project(changes, source, tmp_path):
         assert cell.list(work) == os.listdir(work) == []
 
 
+def test_a_shared_folder_is_not_copied_into_itself(source):
+    with agentcell.Cell(project=source) as cell:
+        for copy, *arguments in ((cell.upload, source, "sub/again"), (cell.download, ".", source / "sub/again")):
+            with pytest.raises(agentcell.InvalidRequest, match="into itself"):
+                copy(*arguments)
+        cell.upload(source / "sub", "beside")
+    assert os.listdir(source / "sub") == os.listdir(source / "beside") == ["data"]
+
+
 def test_where_a_copy_goes(cell, source):
     cell.upload(source / "run")
     cell.upload(source / "run", "new/")

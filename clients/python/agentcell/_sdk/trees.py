@@ -13,7 +13,7 @@ from agentcell._rpc.waiting import READ, blocking
 from agentcell._sdk.admission import Need, take_turn
 from agentcell._sdk.results import file_error
 from agentcell._streams.stdio import Stdio
-from agentcelld.common.paths import links_on_the_way, planted_link
+from agentcelld.common.paths import links_on_the_way, normalise, planted_link, rebase, within
 from agentcelld.common.pipes import enlarge
 from agentcelld.protocol import tree
 from agentcelld.protocol.caller.values import word
@@ -28,7 +28,9 @@ _NEED = Need(16, 11)  # The host's side has a descriptor for each folder that it
 
 async def upload(wait: Wait, cell: OpenCell, src: Path, dst: Path, more: dict[str, Any], parents: bool = True) -> None:
     source, target = _raw(src), _raw(dst)
-    await _check_links(wait, cell, source)
+    plan = (await cell.call_daemon(wait, "cell.inspect"))["plan"]
+    _check_links(plan, source)
+    _check_apart(_on_host(plan, target), os.fsdecode(source))
 
     def send(fd: int) -> None:
         with open(fd, "wb", tree.BUFFER) as pipe:
@@ -44,7 +46,9 @@ async def download(
     source, target = _raw(src), _raw(dst)
     if max_size is not None and (type(max_size) is not int or max_size < 0):
         raise InvalidRequest(f"{max_size!r} is not a number of bytes", "Give 0 or more, or None for no limit.")
-    await _check_links(wait, cell, target)
+    plan = (await cell.call_daemon(wait, "cell.inspect"))["plan"]
+    _check_links(plan, target)
+    _check_apart(os.fsdecode(target), _on_host(plan, source))
 
     def receive(fd: int) -> None:
         with open(fd, "rb", tree.BUFFER) as pipe:
@@ -65,10 +69,26 @@ def _name_of(source: bytes) -> bytes:
     return b"." if name in (b"", b"..") else name  # the folder's content, as with `cp -a folder/. target`
 
 
-async def _check_links(wait: Wait, cell: OpenCell, path: bytes) -> None:
+def _on_host(plan: dict[str, Any], path: bytes) -> str | None:
+    """Where a path of the cell's is on the host, if it is in a folder that the two share."""
+    inside = normalise(os.path.join(plan["cwd"], os.fsdecode(path)))
+    above = [mount for mount in plan["mounts"] if within(inside, mount["path"])]
+    mount = max(above, key=lambda mount: len(mount["path"]), default=None)
+    if mount is None or mount["kind"] not in ("writable", "read-only") or not mount["source"]:
+        return None
+    return rebase(inside, mount["path"], mount["source"])
+
+
+def _check_apart(target: str | None, source: str | None) -> None:
+    """Such a copy would go on to read what it has written."""
+    is_folder = source and os.path.isdir(source) and not os.path.islink(source)
+    if source and target and is_folder and within(os.path.realpath(target), os.path.realpath(source)):
+        raise InvalidRequest(f"cannot copy {source!r} into itself", "The cell shares that folder with the host.")
+
+
+def _check_links(plan: dict[str, Any], path: bytes) -> None:
     """Refuse a path on the host whose meaning a cell could have chosen."""
-    mounts = (await cell.call_daemon(wait, "cell.inspect"))["plan"]["mounts"]
-    writable = [mount["source"] for mount in mounts if mount["kind"] == "writable"]
+    writable = [mount["source"] for mount in plan["mounts"] if mount["kind"] == "writable"]
     # A link that is named last is copied, or refused, but not followed.
     followed = os.path.dirname(os.fsdecode(path if os.path.isabs(path) else os.path.join(os.getcwdb(), path)))
     remedy = "A cell could have made that link. If you mean its target, name that directly."
