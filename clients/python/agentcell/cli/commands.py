@@ -231,6 +231,7 @@ COMMANDS = {
         "NAME [--json]",
         "Keep an open cell's files and policy, and print an id for --base. The cell goes on.",
         """
+        agentcell snapshot build --json
         id=$(agentcell snapshot build)
         agentcell run --base $id -- make test
         """,
