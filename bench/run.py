@@ -16,6 +16,7 @@ from images_import import images_import
 from launching import crowding, launching
 from measure import TOP, Row, private_daemon
 from running import running
+from sessions import sessions
 from supervisor import supervisor
 from tiers import tiers
 from uploading import uploading
@@ -37,6 +38,7 @@ def main() -> None:
         headline = show(launching(scratch), installed_cli(scratch), mcp_start(), running(scratch), crowding())
         show(supervisor(scratch), forking(), tiers(scratch), gaps(), large_project(scratch), changes(scratch))
         show(deep_and_many(scratch), large_diff(scratch), uploading(scratch))
+        show(sessions())
         show(git_in_place(scratch), path_layer(scratch), explaining(scratch))
         show(images_import(scratch))
     from plot import plot  # Loaded earlier, it would slow the baselines that fork this process.

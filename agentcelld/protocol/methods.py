@@ -11,6 +11,7 @@ from agentcelld.protocol.limits import LONGEST_LIFETIME
 from agentcelld.protocol.messages import CONTROLS, TASKS, CellName, Denial, Job, JobKill, JobList, Result, Ruling
 from agentcelld.protocol.params import Params
 from agentcelld.protocol.paths import HeldBack
+from agentcelld.protocol.sessions import SESSIONS
 
 Seconds = Annotated[float, Meta(gt=0, le=LONGEST_LIFETIME)]
 
@@ -230,6 +231,7 @@ METHODS: dict[str, tuple[type[Params], object]] = {
     **{name: (params, None) for name, params in CONTROLS.items()},
     **CHANGES,
     **IMAGES,
+    **SESSIONS,
     "hello": (Hello, Greeting),
     "cell.create": (CellCreate, Created),
     "cell.attach": (CellAttach, Created),

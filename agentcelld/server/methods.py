@@ -30,6 +30,7 @@ from agentcelld.protocol.jsonrpc import Call
 from agentcelld.protocol.messages import Control, Exec, Job, JobKill, JobList, Result, Task
 from agentcelld.protocol.params import Params
 from agentcelld.protocol.policy import Policy
+from agentcelld.protocol.sessions import SessionParams
 from agentcelld.protocol.version import VERSION
 from agentcelld.server import build_steps, explaining, exports, image_methods, lifetimes, lsm_methods
 from agentcelld.server.discover import describe
@@ -112,6 +113,8 @@ class Methods:
                 self._attach(call, self._leases.find_open(params.cell), alone)
             case JobList() | JobKill():
                 return partial(_ask_monitor, call, params, self._open_cell(call, params.cell))
+            case SessionParams():
+                raise InvalidRequest(f"{call.method} needs an attached connection", "Call cell.attach first.")
             case methods.CellInspect():
                 return partial(self._inspect, call, params)
             case methods.Hello():

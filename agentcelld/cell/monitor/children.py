@@ -167,7 +167,7 @@ class Children:
         self.verdicts.tasks.forget()
 
     def start(self, launch: Launch, fds: list[int], owner: Owner) -> Tree:
-        tree = Tree(launch, owner, self.meter.start_counting(bool(self.jobs)))
+        tree = Tree(launch, owner, self.meter.start_counting(bool(self.jobs or self.trees)))
         if self.paths:
             self.paths.prepare(launch.cwd)
         try:
@@ -198,6 +198,27 @@ class Children:
         except OSError as error:
             message = f"`file_size` needs to trace the command, and cannot: {error.strerror}"
             raise Unsupported(message, "Let the daemon use ptrace, or use `ulimit -f` in the command.") from None
+
+    def begin_step(self, tree: Tree) -> None:
+        """Each step of an interpreter is accounted for as a command is."""
+        tree.usage = self.meter.start_counting(bool(self.jobs) or len(self.trees) > 1)
+        if self.paths:
+            self.paths.prepare(tree.launch.cwd)
+
+    def end_step(self, tree: Tree, failed: bool) -> None:
+        if failed:
+            with self.meter.reserved_fd:
+                self.witness.on_failure(is_only=False)
+        if self._witness and len(self.trees) == 1:
+            self._witness.stalls.forget()
+        self.meter.stop_counting(tree.usage, failed)
+        if advice := self.meter.advise_on_scratch(failed):
+            tree.owner.noted(advice)
+        for text in sorted(tree.hints) if failed else ():
+            tree.owner.noted(text)
+        tree.hints.clear()
+        if self.paths:
+            self.paths.write_back()
 
     def signal(self, tree: Tree, number: int) -> None:
         if number == _SIGKILL or (tree.launch.transfer and number in _FATAL_SIGNALS):

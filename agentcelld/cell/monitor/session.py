@@ -7,12 +7,14 @@ from msgspec import UNSET
 
 from agentcelld.cell.monitor import jobs
 from agentcelld.cell.monitor.command import Command, Context
+from agentcelld.cell.monitor.interpreters.table import Interpreters
 from agentcelld.cell.monitor.stdio import PipeReader
 from agentcelld.common.loop import CLOSED, READ, WRITE
 from agentcelld.common.stream import Overflow, Stream
 from agentcelld.protocol import jsonrpc, limits
 from agentcelld.protocol.errors import Busy, Error
 from agentcelld.protocol.messages import CONTROLS, TASKS, Discard, JobKill, JobList
+from agentcelld.protocol.sessions import SESSIONS
 
 
 class Session:
@@ -20,6 +22,7 @@ class Session:
         self.context = context
         self.stream = stream
         self._running: dict[object, Command] = {}
+        self._interpreters: Interpreters | None = None
         self._congested = False
         stream.socket.setblocking(False)
         context.loop.watch(stream.fd, READ, self._on_event)
@@ -37,6 +40,9 @@ class Session:
             if control.request not in self._running:
                 raise jsonrpc.not_running(control.request)
             self._running[control.request].control(call, control)
+        elif call.method in SESSIONS:
+            self._interpreters = self._interpreters or Interpreters(self.context, self.post, self._update)
+            self._interpreters.dispatch(call)
         elif call.method == "job.list":
             call.parse(JobList)
             call.reply(jobs.list_jobs(self.context.children))
@@ -61,6 +67,8 @@ class Session:
         self.stream.close()
         for command in list(self._running.values()):
             command.abandon()
+        if self._interpreters:
+            self._interpreters.close()
 
     def _on_event(self, events: int) -> None:
         if events & WRITE:
@@ -105,7 +113,8 @@ class Session:
         self._running = {key: command for key, command in self._running.items() if not command.finished}
         if stream.fd < 0:
             return
-        if stream.ended and not self._running and not stream.backlog:
+        interpreters = self._interpreters
+        if stream.ended and not (self._running or stream.backlog or (interpreters and interpreters.is_busy)):
             self.close()
             return
         congested = stream.backlog > limits.STREAM_BACKLOG
@@ -113,6 +122,8 @@ class Session:
             self._congested = congested
             for command in self._running.values():
                 command.throttle(congested)
+        if interpreters:
+            interpreters.throttle(congested)
         waiting_input = sum(command.waiting_input for command in self._running.values())
         full = stream.backlog > limits.REPLY_BACKLOG or waiting_input > limits.INPUT_BACKLOG
         events = (0 if full or stream.ended else READ) | (WRITE if stream.backlog else 0)

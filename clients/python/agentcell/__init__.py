@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         PipelineResult,
         Result,
     )
+    from agentcell._sdk.sessions import Python, PythonResult, Shell
     from agentcelld.protocol.errors import (
         Busy,
         CellLost,
@@ -70,8 +71,11 @@ __all__ = [
     "Pipeline",
     "PipelineResult",
     "Process",
+    "Python",
+    "PythonResult",
     "RefMove",
     "Result",
+    "Shell",
     "Snapshot",
     "Unresponsive",
     "Unsupported",
@@ -94,6 +98,7 @@ _MODULES = {
     "agentcell._sdk.changes": ("ChangesetInfo", "RefMove"),
     "agentcell._sdk.failures": ("CommandFailed", "CommandTimedOut"),
     "agentcell._sdk.files": ("FileInfo",),
+    "agentcell._sdk.sessions": ("Python", "PythonResult", "Shell"),
     "agentcell._sdk.process": ("Process",),
     "agentcell._sdk.results": (
         "Change", "Changes", "Denial", "FileError", "HeldBack", "Job", "Outcome", "PipelineResult", "Result",

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self, Unpack, overload
 from agentcell._map.client import MAX_VALUE, run_map
 from agentcell._rpc.waiting import blocking, run_blocking
 from agentcell._sdk import changes, fast_path
-from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, OpenCell, Path, User, prepare, run_fresh
+from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, Env, OpenCell, Path, User, prepare, run_fresh
 from agentcell._sdk.changes import ChangesetInfo, Folders, Paths, RefMove
 from agentcell._sdk.files import Files
 from agentcell._sdk.options import (
@@ -38,6 +38,7 @@ from agentcell._sdk.results import (
     Unfetched,
     from_reply,
 )
+from agentcell._sdk.sessions import Python, Shell
 
 _KILL_TIMEOUT = 3.0
 
@@ -170,6 +171,18 @@ class Cell(Files):
     def write(self, path: Path, data: bytes | str, *, mode: int | None = None, user: User = None) -> None:
         """Write a file with a command's rights, making missing folders."""
         run_blocking(self._cell.write(blocking, path, data, mode, user))
+
+    def shell(
+        self, *, cwd: Path | None = None, env: Env | None = None, user: User = None, program: Path | None = None
+    ) -> Shell:
+        """Start a shell that keeps its state from step to step: bash if the cell has it, and otherwise sh."""
+        return Shell(self._cell, program, cwd, env, user)
+
+    def python(
+        self, *, cwd: Path | None = None, env: Env | None = None, user: User = None, program: Path | None = None
+    ) -> Python:
+        """Start the cell's own Python, which keeps its variables from step to step."""
+        return Python(self._cell, program, cwd, env, user)
 
     def snapshot(self) -> Snapshot:
         """Keep the cell's files and policy, for `base=`. Its processes are stopped meanwhile, and then go on."""

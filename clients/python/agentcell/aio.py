@@ -12,7 +12,8 @@ from agentcell._rpc.connection import Connection
 from agentcell._rpc.event_loop import wait
 from agentcell._sdk import changes
 from agentcell._sdk.aio_process import Process
-from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, OpenCell, Path, User, prepare, run_fresh
+from agentcell._sdk.aio_sessions import Python, Shell
+from agentcell._sdk.cells import MAX_FILE, MAX_OUTPUT, Argv, Env, OpenCell, Path, User, prepare, run_fresh
 from agentcell._sdk.changes import ChangesetInfo, Folders, Paths, RefMove
 from agentcell._sdk.files import AsyncFiles, FileInfo
 from agentcell._sdk.images import ImageInfo
@@ -31,6 +32,7 @@ from agentcell._sdk.options import (
 )
 from agentcell._sdk.pipeline import Stages, run_pipeline
 from agentcell._sdk.results import Change, Changes, HeldBack, Job, Outcome, PipelineResult, Result, from_reply
+from agentcell._sdk.sessions import PythonResult
 from agentcelld.protocol.errors import InvalidRequest
 
 __all__ = [
@@ -42,7 +44,10 @@ __all__ = [
     "Pipeline",
     "PipelineResult",
     "Process",
+    "Python",
+    "PythonResult",
     "Result",
+    "Shell",
     "Snapshot",
     "build_image",
     "changesets",
@@ -150,6 +155,16 @@ class Cell(AsyncFiles):
 
     async def write(self, path: Path, data: bytes | str, *, mode: int | None = None, user: User = None) -> None:
         await self._cell.write(wait, path, data, mode, user)
+
+    def shell(
+        self, *, cwd: Path | None = None, env: Env | None = None, user: User = None, program: Path | None = None
+    ) -> Shell:
+        return Shell(self._cell, program, cwd, env, user)
+
+    def python(
+        self, *, cwd: Path | None = None, env: Env | None = None, user: User = None, program: Path | None = None
+    ) -> Python:
+        return Python(self._cell, program, cwd, env, user)
 
     async def snapshot(self) -> Snapshot:
         return from_reply(Snapshot, await self._cell.call_daemon(wait, "cell.snapshot"))

@@ -50,6 +50,8 @@ async def test_commands_and_files(tier, repo):
     assert f"start in {repo}. You can write in {repo}, $HOME" in tools["run"].description
     assert {name: sorted(tool.input_schema["properties"]) for name, tool in tools.items()} == {
         "run": ["command", "cwd", "timeout"],
+        "shell": ["command", "timeout"],
+        "python": ["code", "timeout"],
         "read_file": ["line", "path"],
         "write_file": ["content", "path"],
         "start_job": ["command", "cwd"],
@@ -58,6 +60,17 @@ async def test_commands_and_files(tier, repo):
         "list_jobs": [],
         "show_changes": ["paths"],
     }
+
+
+async def test_the_shell_and_python_keep_their_state():
+    async with connected("mcp") as model:
+        assert "timed out after 1 s" in await model.call("shell", command="cd /usr; A=1; sleep 60", timeout=1)
+        assert await model.call("shell", command="echo $PWD $A") == "exit code 0\n[stdout]\n/usr 1"
+        assert "ZeroDivisionError" in await model.call("python", code="a = 2; 1 / 0")
+        assert await model.call("python", code="print(a); a + 1") == "ok\n[stdout]\n2\n[value]\n3"
+        code = r"type('Picture', (), {'_repr_png_': lambda _: b'\x89PNG\r\n\x1a\n'})()"
+        _, image = (await model.client.call_tool("python", {"code": code})).content
+        assert (image.mime_type, image.data) == ("image/png", "iVBORw0KGgo=")
 
 
 async def test_output_is_bounded_and_bad_input_is_an_error():

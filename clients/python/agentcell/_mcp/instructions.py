@@ -8,6 +8,7 @@ from typing import Any, Self
 from agentcell import aio
 from agentcell._rpc.event_loop import wait
 from agentcell._sdk.results import Denial, FileError, Result
+from agentcell._sdk.sessions import PythonResult
 from agentcelld.common.paths import parents
 from agentcelld.protocol.errors import Unsupported, printable
 
@@ -66,7 +67,7 @@ class Instructions:
             yield f"These variables hold placeholders that work in request headers to their hosts: {_listed(secrets)}."
         yield "Only the user can change any of this."
 
-    def notes(self, result: Result[Any] | None, denials: list[Denial]) -> list[str]:
+    def notes(self, result: Result[Any] | PythonResult | None, denials: list[Denial]) -> list[str]:
         """Explain a failure. `result` is None while the command runs."""
         has_failed = result is None or result.exit_code
         # A pipeline hides a failure, so a refused host is told of in any case.

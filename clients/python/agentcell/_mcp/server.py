@@ -1,16 +1,18 @@
 """One cell, offered over stdio until the client leaves or a signal comes."""
 
 import asyncio
+import base64
 import signal
 from typing import Any
 
 from agentcell import aio
 from agentcell._mcp import questions
 from agentcell._mcp.instructions import Instructions
+from agentcell._mcp.interpreters import Interpreters
 from agentcell._mcp.jobs import Jobs
 from agentcell._mcp.review import Review
 from agentcell._mcp.session import Session
-from agentcell._mcp.toolbox import Function, Tool, ToolError
+from agentcell._mcp.toolbox import Function, Illustrated, Tool, ToolError
 from agentcell._mcp.tools import Tools, compose
 from agentcell._mcp.transport import Message
 from agentcell._sdk.results import FileError
@@ -44,7 +46,8 @@ class _Offer:
     def __init__(self, cell: aio.Cell, instructions: Instructions, elicitation: questions.Elicitation) -> None:
         self._instructions, self._elicitation = instructions, elicitation
         tools, jobs = Tools(cell, instructions), Jobs(cell, instructions)
-        acting: list[Function] = [tools.run, tools.write_file, jobs.start_job, jobs.stop_job]
+        kept = Interpreters(cell, instructions)
+        acting: list[Function] = [tools.run, kept.shell, kept.python, tools.write_file, jobs.start_job, jobs.stop_job]
         looking: list[Function] = [tools.read_file, jobs.read_job, jobs.list_jobs, Review(cell).show_changes]
         self._tools = {tool.name: tool for tool in map(Tool, acting + looking)}
         self._read_only = {function.__name__ for function in looking}
@@ -77,9 +80,11 @@ class _Offer:
             text, failed = str(error), True
         finally:
             self._acting -= name not in self._read_only
+        images = text.images if isinstance(text, Illustrated) else []
+        pictures = [{"type": "image", "mimeType": "image/png", "data": base64.b64encode(one).decode()} for one in images]
         if name != "read_file":  # It returns a file unaltered.
             text = compose(text, {}, self._elicitation.take_notes())
-        return {"content": [{"type": "text", "text": text}], "isError": failed}
+        return {"content": [{"type": "text", "text": text}, *pictures], "isError": failed}
 
     async def _run(self, name: str, arguments: object) -> str:
         if name not in self._tools:

@@ -13,6 +13,17 @@ class ToolError(Exception):
     """A failure that the model reads, and may be able to correct."""
 
 
+class Illustrated(str):
+    """A tool's text, with PNG files to show after it."""
+
+    images: list[bytes]
+
+    def __new__(cls, text: str, images: list[bytes]) -> "Illustrated":
+        made = super().__new__(cls, text)
+        made.images = images
+        return made
+
+
 class Tool:
     def __init__(self, function: Function) -> None:
         self.name, self._function = function.__name__, function

@@ -27,7 +27,7 @@ def compose(headline: str, sections: dict[str, str], notes: list[str]) -> str:
     return "\n".join([headline, *parts, *(f"[sandbox] {note}" for note in notes)])
 
 
-def _shown(data: bytes, truncated: bool) -> str:
+def shown(data: bytes, truncated: bool) -> str:
     if truncated and len(data) == MOST_OUTPUT:
         cut = b"\n[... the middle is left out: to see it all, write it to a file ...]\n"
         data = data[: MOST_OUTPUT // 2] + cut + data[MOST_OUTPUT // 2 :]
@@ -48,7 +48,7 @@ class Tools:
         variables do not. It gets no input. For a server or a long task, use `start_job`."""
         argv = [self._instructions.shell, "-c", command]
         result = await self._cell.run(argv, timeout=timeout, cwd=cwd, max_output=MOST_OUTPUT)
-        stdout, stderr = _shown(result.stdout, result.truncated), _shown(result.stderr, result.truncated)
+        stdout, stderr = shown(result.stdout, result.truncated), shown(result.stderr, result.truncated)
         notes = self._instructions.notes(result, result.denials)
         if result.timed_out:
             notes.append(f"It timed out after {timeout:g} s, and was killed. Raise `timeout`, or use `start_job`.")

@@ -341,6 +341,13 @@ class OpenCell:
             await add_leads(partial(self._fetch_leads, wait), result, params)
         return result
 
+    async def complete(self, wait: Wait, result: Result[Any], began: float) -> None:
+        """Add what only the daemon knows to the result of a session's step."""
+        if self._decider:
+            self._decider.raise_error()
+        if self._has_gate or type(result.denials) is Unfetched:
+            result.denials = await self.denials(wait, began)
+
     async def add_denials(
         self, wait: Wait, result: Result[Any], since: float, params: dict[str, Any], tail: Tail
     ) -> None:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from msgspec import DecodeError, Meta, Struct, json
 
 from agentcell._rpc import codec
-from agentcell._rpc.connection import RequestNotRead
+from agentcell._rpc.connection import Connection, RequestNotRead
 from agentcell._rpc.waiting import blocking, run_blocking
 from agentcell._sdk.cells import ConnectionPool, checked_input, daemon_pool, inline_params, inline_result
 from agentcell._sdk.results import Limit, Result
@@ -104,3 +104,35 @@ def run(
         pool.unqueued.pop()
     pool.keep(connection)
     return result
+
+
+class _StepResult(_Result):
+    value: str | None = None
+    error: str | None = None
+    images: list[bytes] = []
+
+
+class _StepReply(Struct):
+    id: int
+    result: _StepResult
+
+
+_decode_step = json.Decoder(_StepReply).decode
+
+
+def step(connection: Connection, method: str, params: dict[str, Any]) -> tuple[Result[bytes], Any] | None:
+    """Send a session's step. If this returns None, the reply is to be awaited on the connection."""
+    received = connection.round_trip(method, params, _encode)
+    try:
+        reply = _decode_step(received)
+    except (DecodeError, UnicodeError, RecursionError):
+        reply = None
+    if not reply or reply.id != connection.request_id:
+        connection.stream.put_back(received)
+        return None
+    got = reply.result
+    result = Result(
+        got.exit_code, got.signal, got.stdout, got.stderr, got.timed_out, got.oom_killed, got.truncated,
+        got.duration_ms, got.layers, got.cpu_ms, got.peak_memory, [], None, None, got.changes_full, got.notes,
+    )  # fmt: skip
+    return result, (got.value, got.error, got.images)

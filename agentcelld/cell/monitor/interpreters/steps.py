@@ -1,0 +1,38 @@
+"""One step of a session: its request, and the output that it has had so far."""
+
+import codecs
+from collections.abc import Callable
+
+from msgspec import UNSET
+
+from agentcelld.common.capture import Capture
+from agentcelld.common.stream import MAX_LINE
+from agentcelld.protocol import jsonrpc
+from agentcelld.protocol.messages import Output, encode_data
+from agentcelld.protocol.sessions import Step
+
+
+class RunningStep:
+    began = 0.0
+    interrupted_at = 0.0
+    is_sent = timed_out = False
+
+    def __init__(self, call: jsonrpc.Call, params: Step, post: Callable[[bytes], None]) -> None:
+        self.call, self.params, self._post = call, params, post
+        limit = min(params.max_output, MAX_LINE)
+        self.captures = Capture(limit), Capture(limit)
+        self._undecoded = [b"", b""]
+
+    def add(self, index: int, chunk: bytes) -> None:
+        """Take a chunk of stdout or stderr. An empty one ends the stream."""
+        if not self.params.stream:
+            return self.captures[index].add(chunk)
+        if self.params.encoding == "text":
+            data = self._undecoded[index] + chunk
+            text, used = codecs.utf_8_decode(data, "replace", not chunk)
+            self._undecoded[index] = data[used:]
+        else:
+            text = encode_data(chunk, "base64")
+        if text and self.call.id is not UNSET:
+            self._post(jsonrpc.request("exec.output", Output(self.call.id, "stderr" if index else "stdout", text)))
+        return None
