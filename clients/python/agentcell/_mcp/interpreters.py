@@ -8,7 +8,6 @@ from agentcell import aio
 from agentcell._mcp.instructions import Instructions
 from agentcell._mcp.toolbox import Illustrated
 from agentcell._mcp.tools import MOST_OUTPUT, compose, ending, shown
-from agentcelld.protocol.errors import printable
 
 _MOST_IMAGES = 8
 _PNG = b"\x89PNG\r\n\x1a\n"

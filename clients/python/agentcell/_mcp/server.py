@@ -81,7 +81,9 @@ class _Offer:
         finally:
             self._acting -= name not in self._read_only
         images = text.images if isinstance(text, Illustrated) else []
-        pictures = [{"type": "image", "mimeType": "image/png", "data": base64.b64encode(one).decode()} for one in images]
+        pictures = [
+            {"type": "image", "mimeType": "image/png", "data": base64.b64encode(one).decode()} for one in images
+        ]
         if name != "read_file":  # It returns a file unaltered.
             text = compose(text, {}, self._elicitation.take_notes())
         return {"content": [{"type": "text", "text": text}, *pictures], "isError": failed}
