@@ -21,6 +21,7 @@ def test_the_public_names():
         *("Denied", "InvalidPolicy", "InvalidRequest", "NotFound", "Unresponsive", "Unsupported"),
         *("stage", "Pipeline", "PipelineResult", "map", "Outcome", "images", "Snapshot", "import_changeset"),
         *("CommandFailed", "CommandTimedOut", "FileInfo"),
+        *("Shell", "Python", "PythonResult"),
         *("ALLOW", "AUDIT", "DENY", "KILL", "deny", "Event", "Verdict"),
     }
     values = [getattr(agentcell, name) for name in dir(agentcell)]

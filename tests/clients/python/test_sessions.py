@@ -67,6 +67,7 @@ def test_steps_give_their_exact_output_and_status(shell):
         ("set -e; false; echo on", {1}),
         ("exec sh -c 'exit 5'", {5}),
         ("trap 'true' EXIT; exit 6", {6}),
+        ("exec 71<&-", {0, 127}),
         ("kill -9 $$", {137}),
         ("kill -INT $$; sleep 1", {1, 130}),
     ],
@@ -76,6 +77,13 @@ def test_a_shell_keeps_its_state_through(shell, step, codes):
         result = shell.run(step, timeout=30)
         assert result.exit_code in codes and not result.stdout and not result.timed_out
         assert said(shell.run(SHOW)) == (0, SHOWN, b"")
+
+
+def test_functions_outlast_exit(shell):
+    assert shell.run("f() { (exit 4); echo $?; exit 5; }; f; echo on", timeout=30).exit_code == 5
+    assert said(shell.run("echo $?; f", timeout=30)) == (5, b"5\n4\n", b"")
+    assert shell.run("exec /nowhere").exit_code == 127
+    assert shell.run("sleep 987", timeout=0.1).notes == []
 
 
 def test_bash_keeps_functions_arrays_and_options_through_exit(cell):
@@ -114,9 +122,9 @@ def test_background_jobs_stay_out_of_later_output_and_end_with_the_shell(cell, s
     for _ in range(8):
         shell.run("sleep 0.01 &")
         assert said(shell.run("sleep 0.03; echo quiet")) == (0, b"quiet\n", b"")
-    shell.run("exit")
+    shell.run("exec true")
     shell.run("sleep 985 &")
-    assert is_running(cell, "sleep 985")
+    eventually(lambda: is_running(cell, "sleep 985"))
     shell.close()
     assert not is_running(cell, "sleep 985")
     with pytest.raises(agentcell.NotFound, match="closed"):

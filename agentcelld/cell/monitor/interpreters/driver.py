@@ -1,6 +1,6 @@
 # mypy: ignore-errors
 # ruff: noqa: UP031
-"""The program that a cell's own Python runs for a session. It is never imported, and has to suit any Python from 3.4.
+"""The program that a cell's own Python runs for a session. It is never imported, and has to suit any Python from 3.5.
 
 A request is a line `SIZE LIMIT` and then the code. A report is a line `STATUS FLAGS SIZE...` and then the value, the
 error and each image. The flags say: 1 there is a value, 2 there is an error, 4 one was cut, 8 images were left out.

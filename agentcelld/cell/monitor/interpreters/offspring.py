@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from agentcelld.cell.monitor.children import Children
-from agentcelld.cell.monitor.trees import Tree
+from agentcelld.cell.monitor.trees import State, Tree
 from agentcelld.common.stream import close_all
 from agentcelld.kernel import procfs
 
@@ -44,6 +44,8 @@ class Offspring:
 
     def of_step(self) -> list[int]:
         """The living processes that the current step has started, parents first."""
+        if self._tree.state is State.ENDED:  # Nothing is left, and its launcher may be waiting for another command.
+            return []
         family, own = self._children.family(), self._tree.pid
         tops = [*family.get(own, ()), *self._children.roots(self._tree, family)]
         with self._children.meter.reserved_fd:
