@@ -111,7 +111,7 @@ def test_a_timeout_ends_the_step_and_keeps_the_shell(cell, shell, step):
     pid = shell.run("kept() { echo $$; }; kept; sleep 986 &").stdout
     for number in range(2):
         result = shell.run(f"n={number}; {step}; echo after", timeout=0.15)
-        assert (result.timed_out, result.exit_code, result.stdout) == (True, 130, b"")
+        assert (result.timed_out, result.limit, result.exit_code, result.stdout) == (True, "timeout", 130, b"")
         assert said(shell.run(f"{SHOW}; kept")) == (0, SHOWN + pid, b"")
     eventually(lambda: not is_running(cell, "sleep 987"))
     assert is_running(cell, "sleep 986")

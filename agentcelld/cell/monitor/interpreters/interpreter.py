@@ -13,13 +13,14 @@ from agentcelld.cell.monitor.command import Context
 from agentcelld.cell.monitor.interpreters.offspring import Offspring
 from agentcelld.cell.monitor.interpreters.process import InterpreterProcess
 from agentcelld.cell.monitor.interpreters.steps import RunningStep
+from agentcelld.cell.monitor.meter import CommandUsage
 from agentcelld.cell.monitor.trees import JobKiller, State, Tree
 from agentcelld.common.stream import close_all
 from agentcelld.kernel import procfs
 from agentcelld.kernel.fds import memfd_create
 from agentcelld.protocol import jsonrpc
 from agentcelld.protocol.errors import Busy, Error, NotFound, Unsupported, printable
-from agentcelld.protocol.messages import LONGEST_NOTE, MOST_NOTES, Denial, Exec, Result, encode_data
+from agentcelld.protocol.messages import LONGEST_NOTE, MOST_NOTES, Denial, Exec, Limit, Result, encode_data
 from agentcelld.protocol.params import Word, as_bytes
 from agentcelld.protocol.sessions import Opened, SessionOpen
 
@@ -29,6 +30,10 @@ _NOT_FOUND = 127 << 8
 _INSIST_EVERY = 0.25
 _PATIENCE = 8  # so many times, and then the interpreter is killed
 _START_WITHIN = 60.0
+
+
+def _limit_of(usage: CommandUsage) -> Limit | None:
+    return "mem" if usage.oom_killed else usage.refused
 
 
 class Interpreter(ABC):
@@ -233,6 +238,7 @@ class Interpreter(ABC):
             cpu_ms=round(cpu * 1e3, 3),
             peak_memory=tree.usage.peak,
             changes_full=tree.usage.changes_full,
+            limit="timeout" if step.timed_out else _limit_of(tree.usage) if code else None,
             denials=() if children.has_attempts_since(step.began) else UNSET,
         )
         self._complete(result, step, has_died)

@@ -108,7 +108,10 @@ class Shell(Interpreter):
             restore = _RESTORE % (b" ".join(name for name in names if name not in (b"PWD", b"SHLVL")), _STATE)
         self._write_step(_SETUP)
         self._count = int.from_bytes(os.urandom(3))
-        process.send(b". /proc/self/fd/%d\n%b%b_agentcell %d&&:\n%b" % (_STEP, restore, _TRAPS, self._status, self._ask_for_status()))
+        process.send(
+            b". /proc/self/fd/%d\n%b%b_agentcell %d&&:\n%b"
+            % (_STEP, restore, _TRAPS, self._status, self._ask_for_status())
+        )
 
     def _write_step(self, code: bytes) -> None:
         os.pwrite(self._files[0], code, 0)

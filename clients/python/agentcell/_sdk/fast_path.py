@@ -134,5 +134,6 @@ def step(connection: Connection, method: str, params: dict[str, Any]) -> tuple[R
     result = Result(
         got.exit_code, got.signal, got.stdout, got.stderr, got.timed_out, got.oom_killed, got.truncated,
         got.duration_ms, got.layers, got.cpu_ms, got.peak_memory, [], None, None, got.changes_full, got.notes,
+        got.limit,
     )  # fmt: skip
     return result, (got.value, got.error, got.images)
