@@ -256,7 +256,9 @@ class Supervisor:
             whole = b"\0".join(program.argv)
             argv = as_text(whole[:_MOST_SHOWN]).split("\0")
             self.channel.tell(call, Exec(as_text(program.path), argv, len(whole) > _MOST_SHOWN))
-        return self._exec_checker.continue_traced(call, program) if checked else call.answer(None)
+        if checked:
+            return self._exec_checker.continue_traced(call, program)
+        return self._exec_checker.continue_trusted(call) if "exec" in self._spec.decide else call.answer(None)
 
     def _tell_refusal(self, call: Notification, program: Program, reason: str) -> None:
         self.channel.tell(call, Deny("exec", as_text(b" ".join([program.path, *program.argv[1:]])[:300]), reason))

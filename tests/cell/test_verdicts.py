@@ -14,7 +14,6 @@ from agentcell import aio
 from support import BIN, eventually
 from support.limits import python
 
-TRIAL = runpy.run_path(str(Path(__file__).parents[2] / "bench/verdicts.py"))
 STORE = "with open('out', 'wb') as out: out.write(bytes(5000))"
 
 
@@ -27,8 +26,9 @@ def cli(*words):
 
 
 def test_submissions_of_known_verdict(tmp_path):
-    TRIAL["build"](tmp_path)
-    assert TRIAL["grade"](len(TRIAL["submissions"]("")), tmp_path) == []
+    trial = runpy.run_path(str(Path(__file__).parents[2] / "bench/verdicts.py"))
+    trial["build"](tmp_path)
+    assert trial["grade"](len(trial["submissions"]("")), tmp_path) == []
 
 
 def test_each_verdict_in_each_tier(tier):
@@ -143,3 +143,8 @@ def test_bad_limits_are_refused(cell, options):
 def test_a_cpu_time_that_is_no_number_is_not_taken_for_none(cell):
     with pytest.raises(agentcell.InvalidRequest):
         cell.run(["true"], cpu_time=float("nan"))
+
+
+def test_file_size_where_each_program_is_judged():
+    result = shell("/bin/true; yes > out; exit 1", file_size=10, decide=lambda _: agentcell.ALLOW)
+    assert result.limit == "file_size"

@@ -23,9 +23,17 @@ class ExecChecker:
     def __init__(self, refused: Callable[[Notification, Program, str], None]) -> None:
         self._refused = refused
         self._expected: dict[int, tuple[Notification, Program]] = {}
+        self._trusted: set[int] = set()
+
+    def continue_trusted(self, call: Notification) -> None:
+        """Let a command's first `execve` continue, which needs no check. It stops only if it is traced already."""
+        if status_field(call.thread, b"TracerPid") == b"%d" % get_native_id():
+            self._trusted.add(call.thread)
+        call.answer(None)
 
     def continue_traced(self, call: Notification, program: Program) -> None:
         """Let an `execve` continue under ptrace, so that `check` sees its outcome."""
+        self._trusted.discard(call.thread)
         try:
             if status_field(call.thread, b"TracerPid") != b"%d" % get_native_id():
                 ptrace.seize(call.thread, OPTIONS)
@@ -44,6 +52,7 @@ class ExecChecker:
 
         Returns whether it was being followed.
         """
+        self._trusted.discard(thread)
         return self._expected.pop(thread, None) is not None
 
     def check(self, pid: int) -> bool:
@@ -51,7 +60,9 @@ class ExecChecker:
         try:
             expected = self._expected.pop(ptrace.former_id(pid), None)
             self._expected.pop(pid, None)
-            if expected and expected[1].is_running_in(pid):
+            is_trusted = pid in self._trusted and not expected
+            self._trusted.discard(pid)
+            if is_trusted or (expected and expected[1].is_running_in(pid)):
                 return True
             if expected:
                 self._refused(*expected, "the program or its arguments changed after the verdict")
