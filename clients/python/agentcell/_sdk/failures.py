@@ -25,7 +25,7 @@ class CommandFailed(_Failure, subprocess.CalledProcessError):
 
     def __init__(self, cmd: Any, result: Result[Any]) -> None:
         outcome = f"was ended by signal {result.signal}" if result.signal else f"exited with {result.exit_code}"
-        super().__init__(cmd, result, outcome)
+        super().__init__(cmd, result, f"{outcome}, at its `{result.limit}`" if result.limit else outcome)
         self.returncode = returncode(result) or 0
 
     def __reduce__(self) -> tuple[Any, ...]:
