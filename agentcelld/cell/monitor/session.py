@@ -110,7 +110,8 @@ class Session:
     def _update(self) -> None:
         """Bring what is watched in line with what is running and how far behind each side is."""
         stream = self.stream
-        self._running = {key: command for key, command in self._running.items() if not command.finished}
+        if self._running:
+            self._running = {key: command for key, command in self._running.items() if not command.finished}
         if stream.fd < 0:
             return
         interpreters = self._interpreters
@@ -118,13 +119,13 @@ class Session:
             self.close()
             return
         congested = stream.backlog > limits.STREAM_BACKLOG
+        if interpreters and (congested or self._congested):
+            interpreters.throttle(congested)
         if congested != self._congested:
             self._congested = congested
             for command in self._running.values():
                 command.throttle(congested)
-        if interpreters:
-            interpreters.throttle(congested)
-        waiting_input = sum(command.waiting_input for command in self._running.values())
+        waiting_input = sum(command.waiting_input for command in self._running.values()) if self._running else 0
         full = stream.backlog > limits.REPLY_BACKLOG or waiting_input > limits.INPUT_BACKLOG
         events = (0 if full or stream.ended else READ) | (WRITE if stream.backlog else 0)
         self.context.loop.watch(stream.fd, events, self._on_event)

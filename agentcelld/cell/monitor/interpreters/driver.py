@@ -126,9 +126,26 @@ class Driver:
                 frame = frame.f_back
         raise KeyboardInterrupt
 
-    def evaluate(self, tree, name, mode):
-        code = compile(tree, name, mode, self.futures | AWAIT, True)
+    def compile(self, source, name, mode):
+        code = compile(source, name, mode, self.futures | AWAIT, True)
         self.futures |= code.co_flags & FUTURES
+        return code
+
+    def compile_step(self, source, name):
+        """Return its statements and then any last expression, as code."""
+        if (
+            "\n" not in source and "\r" not in source and ";" not in source
+        ):  # One statement needs no tree, which is slow.
+            try:
+                return [self.compile(source, name, "eval")]
+            except SyntaxError:
+                pass
+            return [self.compile(source, name, "exec")]
+        tree = compile(source, name, "exec", ast.PyCF_ONLY_AST | self.futures | AWAIT, True)
+        last = [ast.Expression(tree.body.pop().value)] if tree.body and isinstance(tree.body[-1], ast.Expr) else []
+        return [self.compile(tree, name, "exec")] + [self.compile(one, name, "eval") for one in last]
+
+    def evaluate(self, code):
         value = eval(code, self.main.__dict__)
         if not (AWAIT and code.co_flags & COROUTINE):
             return value
@@ -144,14 +161,12 @@ class Driver:
     def execute(self, source):
         """Return the repr of the last expression, or None."""
         self.count += 1
-        name, source = "<step %d>" % self.count, source.decode("utf-8-sig")
+        name, source = "<step %d>" % self.count, source.decode().lstrip("\ufeff")
         linecache.cache[name] = len(source), None, source.splitlines(True), name
         linecache.cache.pop("<step %d>" % (self.count - 10000), None)
-        tree = compile(source, name, "exec", ast.PyCF_ONLY_AST | self.futures | AWAIT, True)
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-        if tree.body:
-            self.evaluate(tree, name, "exec")
-        value = self.evaluate(ast.Expression(last.value), name, "eval") if last else None
+        value = None
+        for code in self.compile_step(source, name):
+            value = self.evaluate(code)
         if value is None:
             return None
         self.plots.add_picture_of(value)
@@ -238,4 +253,5 @@ def describe(error):
         return type(error).__name__
 
 
-Driver().serve()
+if __name__ == "agentcell":
+    Driver().serve()

@@ -208,7 +208,8 @@ class Interpreter(ABC):
         process, children = self._process, self._children
         if not (process and process.offspring and self.steps and (step := self.steps[0]).is_sent):
             return
-        self._loop.cancel_alarm(self._on_timeout)
+        if step.params.timeout:
+            self._loop.cancel_alarm(self._on_timeout)
         if step.interrupted_at:
             self._loop.cancel_alarm(self._insist)
             self._kill_offspring(process.offspring)
@@ -218,24 +219,24 @@ class Interpreter(ABC):
             step.add(0, b"")
             step.add(1, b"")
             self.throttle(False)
-        tree, (stdout, stderr), encoding = process.tree, step.captures, step.params.encoding
+        tree, (stdout, stderr, truncated), encoding = process.tree, step.output(), step.params.encoding
         jobs, cpu = process.offspring.end_step()
         if not has_died:
             children.end_step(tree, failed=code != 0)
         if code:
-            children.witness.on_errors(stderr.value() or stdout.value(), tree.launch.cwd, tree.launch.argv[:1])
+            children.witness.on_errors(stderr or stdout, tree.launch.cwd, tree.launch.argv[:1])
         result = self.result_type(
             exit_code=code,
             signal=signal,
-            stdout=encode_data(stdout.value(), encoding),
-            stderr=encode_data(stderr.value(), encoding),
+            stdout=encode_data(stdout, encoding) if stdout else "",
+            stderr=encode_data(stderr, encoding) if stderr else "",
             timed_out=step.timed_out,
             oom_killed=tree.usage.oom_killed,
-            truncated=stdout.truncated or stderr.truncated,
+            truncated=truncated,
             duration_ms=int((time.monotonic() - step.began) * 1e6) / 1e3,
             layers=self._context.layers,
             background=bool(jobs),
-            cpu_ms=round(cpu * 1e3, 3),
+            cpu_ms=int(cpu * 1e6) / 1e3,
             peak_memory=tree.usage.peak,
             changes_full=tree.usage.changes_full,
             limit="timeout" if step.timed_out else _limit_of(tree.usage) if code else None,

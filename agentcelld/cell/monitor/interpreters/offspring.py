@@ -10,7 +10,9 @@ from agentcelld.common.stream import close_all
 from agentcelld.kernel import procfs
 
 _TICKS = os.sysconf("SC_CLK_TCK")
-_START_TIME = 19
+_OF_REAPED, _START_TIME = slice(13, 15), 19
+_CPUCLOCK_SCHED = 2
+_QUICK = 0.001
 
 
 class Offspring:
@@ -25,7 +27,8 @@ class Offspring:
             for pid in (tree.pid, tree.launcher.pid) if tree.launcher else (tree.pid,):
                 self._lists.append(os.open(f"{pid}/task/{pid}/children", os.O_RDONLY))
         self.present: set[bytes] = set()  # their pids, when the last step ended
-        self._began = self._cpu = 0.0
+        self._clock = ~tree.pid << 3 | _CPUCLOCK_SCHED
+        self._began = self._own_cpu = self._reaped_cpu = 0.0
         self.end_step()
 
     def begin_step(self) -> None:
@@ -33,14 +36,19 @@ class Offspring:
 
     def end_step(self) -> tuple[set[bytes], float]:
         """Return the processes that the step has left, and the CPU seconds that it took."""
-        earlier, cpu = self.present, self._cpu
+        earlier, cpu, listed = self.present, self._own_cpu + self._reaped_cpu, b""
         try:
-            self.present = set(b"".join([os.pread(fd, 2**14, 0) for fd in self._lists]).split())
-            for fd in self._stat:
-                self._cpu = sum(map(int, os.pread(fd, 1024, 0).rpartition(b")")[2].split(None, 15)[11:15])) / _TICKS
-        except OSError:
+            for fd in self._lists:
+                listed += os.pread(fd, 2**14, 0)
+            self.present = set(listed.split())
+            self._own_cpu = time.clock_gettime(self._clock)
+            # This file is slow to read, and counts in ticks that are far longer than a quick step.
+            if self._stat and time.clock_gettime(time.CLOCK_BOOTTIME) - self._began > _QUICK:
+                fields = os.pread(self._stat[0], 1024, 0).rpartition(b")")[2].split()
+                self._reaped_cpu = sum(map(int, fields[_OF_REAPED])) / _TICKS
+        except OSError:  # The interpreter has died.
             pass
-        return self.present - earlier, self._cpu - cpu
+        return self.present - earlier, max(self._own_cpu + self._reaped_cpu - cpu, 0.0)
 
     def of_step(self) -> list[int]:
         """The living processes that the current step has started, parents first."""

@@ -25,7 +25,7 @@ class Python(Interpreter):
     file_count = 0
     lanes = 1
 
-    _parts: tuple[bytes, ...] = ()
+    _parts: list[bytearray]
     _flags = 0
 
     def _arguments(self, program: bytes) -> list[str]:
@@ -58,12 +58,10 @@ class Python(Interpreter):
             return self._distrust()
         if len(reports) < start + sum(sizes):
             return None
-        parts = []
+        self._parts, self._flags = [], flags
         for size in sizes:
-            parts.append(bytes(reports[start : start + size]))
-            start += size
+            self._parts.append(reports[start : (start := start + size)])
         reports.clear()
-        self._parts, self._flags = tuple(parts), flags
         return self._finish(status & 255)
 
     def _distrust(self) -> None:
@@ -80,12 +78,12 @@ class Python(Interpreter):
             how = "did not heed the interrupt, and was killed" if step.interrupted_at else how
             result.error = f"Python {'ran out of memory' if result.oom_killed else how}. {_LOST}"
             return
-        (value, error, *images), flags, self._parts = self._parts, self._flags, ()
+        (value, error, *images), flags, self._parts = self._parts, self._flags, []
         result.value = value.decode(errors="replace") if flags & 1 else None
         result.error = error.decode(errors="replace") if flags & 2 else None
         result.truncated |= bool(flags & 4)
         if images:
-            result.images = tuple(encode_data(image, "base64") for image in images)
+            result.images = tuple(encode_data(bytes(image), "base64") for image in images)
         if flags & 8:
             self.noted(f"Some images are left out: a step returns at most 64, of {_MOST_IMAGES >> 20} MiB in all.")
         if step.interrupted_at and result.error is None:

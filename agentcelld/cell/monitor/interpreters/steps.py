@@ -19,14 +19,22 @@ class RunningStep:
 
     def __init__(self, call: jsonrpc.Call, params: Step, post: Callable[[bytes], None]) -> None:
         self.call, self.params, self._post = call, params, post
-        limit = min(params.max_output, MAX_LINE)
-        self.captures = Capture(limit), Capture(limit)
+        self._captures: dict[int, Capture] = {}  # They are made when needed, since many steps print nothing.
         self._undecoded = [b"", b""]
+
+    def output(self) -> tuple[bytes, bytes, bool]:
+        """Return stdout and stderr, and whether either was cut."""
+        if not self._captures:
+            return b"", b"", False
+        stdout, stderr = (self._captures[index].value() if index in self._captures else b"" for index in (0, 1))
+        return stdout, stderr, any(capture.truncated for capture in self._captures.values())
 
     def add(self, index: int, chunk: bytes) -> None:
         """Take a chunk of stdout or stderr. An empty one ends the stream."""
         if not self.params.stream:
-            return self.captures[index].add(chunk)
+            if index not in self._captures:
+                self._captures[index] = Capture(min(self.params.max_output, MAX_LINE))
+            return self._captures[index].add(chunk)
         if self.params.encoding == "text":
             data = self._undecoded[index] + chunk
             text, used = codecs.utf_8_decode(data, "replace", not chunk)

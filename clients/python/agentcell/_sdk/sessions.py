@@ -78,11 +78,12 @@ class Session:
         self, wait: Wait, code: str | bytes, timeout: float | None, limit: int | None
     ) -> tuple[Result[bytes], Any]:
         """Return the result, and the value, the error and the images of a Python."""
-        if not isinstance(code, str | bytes):
+        if not isinstance(code, (str, bytes)):
             raise InvalidRequest(f"a step of type {type(code).__name__} cannot be run", "Give a string.")
         if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= 1e9):
             raise InvalidRequest(f"`timeout`: {timeout!r} is not a number of seconds", "Give more than 0, or None.")
-        checked_input(None, limit)
+        if limit is not MAX_OUTPUT:
+            checked_input(None, limit)
         self._queue.append(turn := object())
         try:
             while self._queue[0] is not turn:
