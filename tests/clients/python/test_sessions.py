@@ -158,6 +158,7 @@ def test_python_gives_output_value_and_error(python):
     result = python.run("import os, sys\nprint('é', end='')\nos.system('echo b')\nos.write(2, b'c')\nkept * 6")
     assert (result.stdout, result.stderr, result.value, result.error) == ("éb\n", "c", "42", None)
     assert python.run("import ctypes; _ = ctypes.CDLL(None).printf(b'from C')").stdout == "from C"
+    assert python.run("*[1], 2").value == "(1, 2)"
     assert python.run("def f():\n    return 1 / 0").value is None
     error = python.run("f()").error
     assert (

@@ -140,7 +140,8 @@ class Driver:
                 return [self.compile(source, name, "eval")]
             except SyntaxError:
                 pass
-            return [self.compile(source, name, "exec")]
+            if "*" not in source:  # `*a, b` is an expression only as a statement.
+                return [self.compile(source, name, "exec")]
         tree = compile(source, name, "exec", ast.PyCF_ONLY_AST | self.futures | AWAIT, True)
         last = [ast.Expression(tree.body.pop().value)] if tree.body and isinstance(tree.body[-1], ast.Expr) else []
         return [self.compile(tree, name, "exec")] + [self.compile(one, name, "eval") for one in last]
