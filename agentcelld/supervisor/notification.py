@@ -33,7 +33,7 @@ def as_text(raw: bytes) -> str:
 
 
 def descriptor_field(pid: int, fd: int | str, field: bytes) -> bytes:
-    return procfs.read(f"{pid}/fdinfo/{fd}").partition(b"\n%b:" % field)[2].partition(b"\n")[0].strip()
+    return (b"\n" + procfs.read(f"{pid}/fdinfo/{fd}")).partition(b"\n%b:" % field)[2].partition(b"\n")[0].strip()
 
 
 class Memory:

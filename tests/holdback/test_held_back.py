@@ -31,6 +31,11 @@ EDITS = {
     "renaming a folder onto it": "mkdir x; echo new >x/f; mv x .idea",
     "renaming within": "mv .vscode/tasks.json .vscode/other.json",
     "from within": "cd .vscode; echo new >new; cat new",
+    "copying into it": "mkdir -p x/a; echo new | tee x/tasks.json x/a/f; cp -a x/. .vscode",
+    "moving into it": "mkdir -p x/a; echo new | tee x/tasks.json x/a/f; mv x/* .vscode/",
+    "unpacking into it": "mkdir -p x/a; echo new | tee x/tasks.json x/a/f; tar -C x -c . | tar -C .vscode -x",
+    "installing into it": "mkdir x; echo new >x/tasks.json; install x/tasks.json .vscode/",
+    "linking into it": "mkdir x; ln -sf ../x/tasks.json .vscode/",
     "removing": "rm .envrc .vscode/tasks.json",
     "removing its folder": "rm -r .vscode",
     "removing and making again": "rm -r .envrc .vscode; mkdir .vscode; echo new | tee .envrc .vscode/new",
@@ -67,6 +72,18 @@ def test_an_edit_shows_in_the_cell_and_reaches_the_host_only_by_a_commit(project
     assert settings_in(project) == before
     changeset.commit(include_protected=True)
     assert host(LOOK, project) == host(LOOK, tmp_path / "wanted")
+
+
+@pytest.mark.parametrize("policy", [{}, {"hide": ["*.pem"]}, {"nested": True}], ids=str)
+@pytest.mark.parametrize("folder", [".vscode", ".git/hooks"])
+def test_an_upload_into_a_protected_folder_is_held_back(project, tmp_path, folder, policy):
+    host("mkdir -p upload/a; echo new | tee upload/tasks.json upload/a/f", tmp_path)
+    before = snapshot(project / folder)
+    with agentcell.Cell(project=project, **policy) as cell:
+        cell.upload(f"{tmp_path}/upload/.", folder)
+        assert sh(f"cat {folder}/tasks.json {folder}/a/f", cell).split() == ["new", "new"]
+    assert snapshot(project / folder) == before
+    assert {f"{folder}/tasks.json", f"{folder}/a/f"} <= set(cell.held_back.paths)
 
 
 @pytest.mark.also_as_root

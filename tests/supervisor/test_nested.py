@@ -54,6 +54,14 @@ def test_bubblewrap_works_and_its_own_rules_hold(repo, policy):
     assert [(repo / name).read_text() for name in ("made", "copy")] == ["b\n", "1\n"]
 
 
+def test_a_descriptor_of_a_protected_folder_does_not_lead_out_of_a_sandbox(repo):
+    host("mkdir .vscode", repo)
+    code = "import os; fd = os.open('.vscode', 0); os.mkdir(os.urandom(4).hex(), dir_fd=fd)"
+    code += "; print(os.access('../../../../../../../../tmp/outer', 0, dir_fd=fd))"
+    line = f'touch /tmp/outer; {AGENT} --bind $PWD $PWD python3 -c "{code}"; python3 -c "{code}"'
+    assert sh(line, project=repo, nested=True).split() == ["False", "True"]
+
+
 @pytest.mark.needs("chromium")
 def test_chromium_runs_with_its_sandbox_on(tmp_path):
     page = "data:text/html,<script>document.write(6*7)</script>"

@@ -8,5 +8,6 @@ call at a time, so nothing in the cell can move a folder between a check and the
 
 C code in native/paths/ is the fast path, which serves ordinary names. Every other call goes to `calls.py`. There
 `lookup.py` resolves its paths, and `access.py` gives a verdict from `rules.py`, `gitdata.py`, `hidden.py` and
-`held_back.py`. Then `editing.py`, `moving.py` or `binding.py` carries the call out.
+`held_back.py`. Then `editing.py`, `moving.py` or `binding.py` carries the call out. `open_folders.py` first
+moves the caller's descriptor of a protected folder to the private copy.
 """

@@ -16,7 +16,7 @@ from agentcelld.kernel.mount import AT_FDCWD
 from agentcelld.plan.spec import PathLayer
 from agentcelld.supervisor import metadata
 from agentcelld.supervisor.notification import Handler, Notification, signed
-from agentcelld.supervisor.paths import binding, editing, moving
+from agentcelld.supervisor.paths import binding, editing, moving, open_folders
 from agentcelld.supervisor.paths.access import AccessChecker
 from agentcelld.supervisor.paths.daemon_client import DaemonClient
 from agentcelld.supervisor.paths.hidden import RetryLater
@@ -122,13 +122,31 @@ class PathCalls:
                 self._on_call(call)
 
     def _find(
-        self, call: Notification, folder: int, path: int, follow: bool = False, may_be_empty: bool = False
+        self,
+        call: Notification,
+        folder: int,
+        path: int,
+        follow: bool = False,
+        may_be_empty: bool = False,
+        changes: bool = True,
     ) -> ResolvedPath:
         place = self._lookup.find(call, folder, path, follow, may_be_empty)
+        if signed(folder) >= 0 and self._has_moved(call, signed(folder), place, changes):
+            with place:
+                place = self._lookup.find(call, folder, path, follow, may_be_empty)
         if self._uses_fast_path and place.path and place.name not in ("", ".", ".."):
             with suppress(OSError):
                 self._checker.admit(place.path.rpartition("/")[0])
         return place
+
+    def _has_moved(self, call: Notification, fd: int, place: ResolvedPath, changes: bool) -> bool:
+        """Whether the folder `fd`, from which `place` was reached, is protected and now leads to its private copy."""
+        with suppress(OSError, RetryLater):
+            if place.path and (rule := self._checker.held_back.rule(place.path)).kind == "held":
+                with self._lookup.find_path(call, fd, "", may_be_empty=True) as folder:
+                    self._own_rules.check_open(call, folder, os.O_RDONLY)
+                    return open_folders.move_to_private_copy(self._checker, call, fd, folder, rule.top, changes)
+        return False
 
     def _open(self, call: Notification, folder: int, path: int, flags: int, mode: int) -> None:
         if (flags := signed(flags)) & os.O_PATH:  # Such a descriptor can neither read nor write.
@@ -139,7 +157,7 @@ class PathCalls:
         is_exclusive = flags & os.O_CREAT and flags & os.O_EXCL
         follow = not (flags & os.O_NOFOLLOW or is_exclusive) or call.string(path).endswith(b"/")
         try:
-            with self._find(call, folder, path, follow) as place:
+            with self._find(call, folder, path, follow, changes=bool(flags & (os.O_ACCMODE | _CREATES))) as place:
                 self._own_rules.check_open(call, place, flags)
                 self._check_mode(place, mode if flags & os.O_CREAT or flags & os.O_TMPFILE == os.O_TMPFILE else 0)
                 editing.open_file(self._checker, self._opener, call, place, flags, mode & 0o7777)
