@@ -286,3 +286,11 @@ def test_over_json_rpc(client, cell):
     eventually(lambda: is_running(cell, "sleep 984"))
     client.close()
     eventually(lambda: not is_running(cell, "sleep 984"))
+
+
+def test_a_step_in_a_closed_cell_is_refused_as_one_that_did_not_run():
+    with agentcell.Cell() as cell:
+        shell = cell.shell()
+        assert shell.run("true").exit_code == 0
+    with shell, pytest.raises(agentcell.CellLost, match=r"has ended\. Open a new one"):
+        shell.run("true")

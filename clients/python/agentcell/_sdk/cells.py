@@ -309,17 +309,17 @@ class OpenCell:
             self._decider.prompt = prompt
         return self._decider is not None
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._closed:
             raise CellLost(f"the cell {self.name!r} has ended", "Open a new one.")
 
     async def _attach(self, wait: Wait) -> Connection:
-        self._check_open()
+        self.check_open()
         try:
             return (await daemon.attach(wait, self._path, self._id))[0]
         except NotFound:
             self._closed = True
-            self._check_open()
+            self.check_open()
             raise
 
     async def run(
@@ -388,7 +388,7 @@ class OpenCell:
 
     async def call_daemon(self, wait: Wait, method: str, **params: object) -> Any:
         """Make a request about this cell through the daemon, which checks the monitor's answer."""
-        self._check_open()
+        self.check_open()
         with await take_turn(wait, self._path, (self._path, "calls"), CALL):
             connection = self._to_daemon.take_idle() or await self._to_daemon.connect(wait)
             try:

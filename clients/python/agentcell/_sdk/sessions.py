@@ -62,6 +62,7 @@ class Session:
     async def _connect(self, wait: Wait) -> Connection:
         if self._is_closed:
             raise NotFound("the session has been closed", "Open a new one.")
+        self._cell.check_open()
         if not self._connection:
             connection = await self._cell.connections.connect(wait)
             try:
