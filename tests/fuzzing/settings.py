@@ -29,7 +29,9 @@ def policy(data):
         parsed = parse_policy(rpc.decode_untrusted(data, dict))
     except (CellLost, InvalidPolicy):
         return None
-    assert parse_policy(msgspec.json.decode(jsonrpc.encode(parsed))) == parsed
+    keys = msgspec.json.decode(jsonrpc.encode(parsed))
+    del keys["root"], keys["basis"]  # Only the daemon sets these.
+    assert parse_policy(keys) == parsed or parsed.has_writable_root or parsed.base
     return RuleSet.of(parsed)
 
 

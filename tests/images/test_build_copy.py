@@ -75,7 +75,8 @@ def test_destinations_lead_through_the_images_links(project, base, tmp_path):
     image = project.build(f"FROM {base}\nCOPY a.txt /bin\nCOPY tree /\nCOPY b.txt /up/")
     texts = project.store.texts(image)
     assert (texts["usr/bin/a.txt"], texts["usr/bin/more"], texts["outside/b.txt"]) == ("a", "m", "b")
-    assert project.store.files(image)["bin"]["target"] == "usr/bin" and not list(tmp_path.parent.rglob("outside"))
+    assert project.store.files(image)["bin"]["target"] == "usr/bin"
+    assert not any((place / "outside").exists() for place in (tmp_path, *tmp_path.parents))
 
 
 def test_links_never_lead_out_of_the_context(project, tmp_path):

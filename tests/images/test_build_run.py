@@ -150,7 +150,8 @@ def test_builds_at_once_and_in_event_loops(project):
 def test_an_interrupted_build_leaves_nothing(project, number):
     project.add({"Dockerfile": "FROM debian\nRUN touch /half; echo started; sleep 60"})
     before = agentcell.images.ls(all=True)
-    with subprocess.Popen([BIN / "agentcell", "image", "build", project.path], stderr=subprocess.PIPE) as build:
+    command = ["env", "--default-signal=INT", BIN / "agentcell", "image", "build", project.path]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as build:
         assert b"started\n" in iter(build.stderr.readline, b"")
         build.send_signal(number)
         assert b"Traceback" not in build.stderr.read()

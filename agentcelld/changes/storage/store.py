@@ -183,6 +183,8 @@ class Changeset:
                 if (version := msgspec.convert(found["format"], int)) not in (1, FORMAT):
                     raise Unsupported(f"the changeset {self.id} is in format {version}", "Upgrade AgentCell.")
                 header = msgspec.convert(found | {"state": "aborted" if aborted else found["state"]}, Header)
+                if version == 1 and not (header.folders or header.bases):
+                    raise ValueError("it names no folder")
                 for folder in header.folders:
                     check_name(folder.src + folder.dst + (folder.index or ""))
                 return header
