@@ -57,7 +57,7 @@ def test_bubblewrap_works_and_its_own_rules_hold(repo, policy):
 def test_a_descriptor_of_a_protected_folder_does_not_lead_out_of_a_sandbox(repo):
     host("mkdir .vscode", repo)
     code = "import os; fd = os.open('.vscode', 0); os.mkdir(os.urandom(4).hex(), dir_fd=fd)"
-    code += "; print(os.access('../../../../../../../../tmp/outer', 0, dir_fd=fd))"
+    code += "; print(os.access('../' * 40 + 'tmp/outer', 0, dir_fd=fd))"
     line = f'touch /tmp/outer; {AGENT} --bind $PWD $PWD python3 -c "{code}"; python3 -c "{code}"'
     assert sh(line, project=repo, nested=True).split() == ["False", "True"]
 
