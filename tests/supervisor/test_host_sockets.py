@@ -88,8 +88,8 @@ def test_under_a_read_only_grant(abi, tmp_path, serve):
         assert ("supervisor" in cell.layers) == (abi < 9 or IN_IMAGE)
         _, count = serve(f"{tmp_path}/")
         program = """
-os.symlink('/g', 'link'); os.chdir('/tmp'); folder = os.open('/g', os.O_PATH)
-for top in ('/g', 'g', '/home/agent/link', f'/proc/self/fd/{folder}', f'/dev/fd/{folder}', '/proc/self/root/g'):
+os.symlink('/g', link := os.path.abspath('link')); os.chdir('/tmp'); folder = os.open('/g', os.O_PATH)
+for top in ('/g', 'g', link, f'/proc/self/fd/{folder}', f'/dev/fd/{folder}', '/proc/self/root/g'):
     assert every_way(*(f'{top}/{name}' for name in 'spd')) == {errno.EACCES}, top
 assert every_way(*(f'/proc/self/fd/{os.open("/g/" + name, os.O_PATH)}' for name in 'spd')) == {errno.EACCES}
 assert code(unix(socket.SOCK_DGRAM).sendmsg, [b'x'], [], 0x400, '/g/d') in (errno.EACCES, errno.EINVAL)
