@@ -1,6 +1,5 @@
 """One request that runs a process: its stdio, its deadline and its result."""
 
-import codecs
 import os
 import resource
 import time
@@ -14,6 +13,7 @@ from agentcelld.cell.monitor.cpu_limit import CpuLimit
 from agentcelld.cell.monitor.launchers import Launch
 from agentcelld.cell.monitor.output_limit import Forwarder, OutputLimit
 from agentcelld.cell.monitor.stdio import PipeReader, PipeWriter
+from agentcelld.cell.monitor.streaming import OutputSender
 from agentcelld.cell.monitor.terminal_relay import TerminalRelay
 from agentcelld.cell.monitor.transfers import Transfer
 from agentcelld.cell.monitor.trees import State
@@ -35,7 +35,6 @@ from agentcelld.protocol.messages import (
     Input,
     Limit,
     Note,
-    Output,
     Resize,
     Result,
     Signal,
@@ -167,7 +166,7 @@ class Command:
         self._terminal: list[int] = []  # the slave, held so that the pty outlives its users in the cell
         self._notes: list[str] = []
         self._blockers: set[str] = set()
-        self._undecoded = [b"", b""]
+        self._sender = OutputSender(call, task.encoding, post)
         self._started = time.monotonic()
         self._start()
         if isinstance(task, Exec):
@@ -254,7 +253,7 @@ class Command:
         return self._forwarders[-1].entrance
 
     def _sink(self, index: int) -> Callable[[bytes], None]:
-        sink = partial(self._send_output, index) if self._task.stream else self._captures[index].add
+        sink = partial(self._sender.send, index) if self._task.stream else self._captures[index].add
         if self._terminal and self._task.fds and not self._task.stream:
             sink = self._show
         return self._output_limit.before(sink) if self._output_limit else sink
@@ -262,18 +261,6 @@ class Command:
     def _show(self, chunk: bytes) -> None:
         assert self._terminal_relay
         self._terminal_relay.show(chunk)
-
-    def _send_output(self, index: int, chunk: bytes) -> None:
-        """Send a chunk of output to the client. An empty chunk ends the stream."""
-        if self._task.encoding == "text":
-            data = self._undecoded[index] + chunk
-            text, used = codecs.utf_8_decode(data, "replace", not chunk)
-            self._undecoded[index] = data[used:]
-        else:
-            text = encode_data(chunk, "base64")
-        if text and self._call.id is not UNSET:
-            output = Output(self._call.id, "stderr" if index else "stdout", text)
-            self._post(jsonrpc.request("exec.output", output))
 
     def _decode(self, data: str) -> bytes:
         try:
@@ -428,8 +415,8 @@ class Command:
         for forwarder in self._forwarders:
             forwarder.take_rest(self._reply_if_flushed)
         if self._task.stream:
-            self._send_output(0, b"")
-            self._send_output(1, b"")
+            self._sender.send(0, b"")
+            self._sender.send(1, b"")
         if self._cpu_limit and background:  # No `wait` has reported what is still running.
             self._tree.usage.cpu = max(self._tree.usage.cpu, self._context.children.verdicts.cpu_of(self._tree) or 0)
         if (limit := self._limit(status)) in ("cpu_time", "output_limit"):

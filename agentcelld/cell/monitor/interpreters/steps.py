@@ -1,14 +1,11 @@
 """One step of a session: its request, and the output that it has had so far."""
 
-import codecs
 from collections.abc import Callable
 
-from msgspec import UNSET
-
+from agentcelld.cell.monitor.streaming import OutputSender
 from agentcelld.common.capture import Capture
 from agentcelld.common.stream import MAX_LINE
 from agentcelld.protocol import jsonrpc
-from agentcelld.protocol.messages import Output, encode_data
 from agentcelld.protocol.sessions import Step
 
 
@@ -18,9 +15,9 @@ class RunningStep:
     is_sent = timed_out = False
 
     def __init__(self, call: jsonrpc.Call, params: Step, post: Callable[[bytes], None]) -> None:
-        self.call, self.params, self._post = call, params, post
+        self.call, self.params = call, params
         self._captures: dict[int, Capture] = {}  # They are made when needed, since many steps print nothing.
-        self._undecoded = [b"", b""]
+        self._sender = OutputSender(call, params.encoding, post)
 
     def output(self) -> tuple[bytes, bytes, bool]:
         """Return stdout and stderr, and whether either was cut."""
@@ -31,16 +28,8 @@ class RunningStep:
 
     def add(self, index: int, chunk: bytes) -> None:
         """Take a chunk of stdout or stderr. An empty one ends the stream."""
-        if not self.params.stream:
-            if index not in self._captures:
-                self._captures[index] = Capture(min(self.params.max_output, MAX_LINE))
-            return self._captures[index].add(chunk)
-        if self.params.encoding == "text":
-            data = self._undecoded[index] + chunk
-            text, used = codecs.utf_8_decode(data, "replace", not chunk)
-            self._undecoded[index] = data[used:]
-        else:
-            text = encode_data(chunk, "base64")
-        if text and self.call.id is not UNSET:
-            self._post(jsonrpc.request("exec.output", Output(self.call.id, "stderr" if index else "stdout", text)))
-        return None
+        if self.params.stream:
+            return self._sender.send(index, chunk)
+        if index not in self._captures:
+            self._captures[index] = Capture(min(self.params.max_output, MAX_LINE))
+        return self._captures[index].add(chunk)
